@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.24)
+project(moefuse VERSION 0.1.0 LANGUAGES CXX)
+
+option(MOEFUSE_BUILD_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/dependencies.cmake)
+
+# What every target of ours compiles with. Contraction is off because a multiply and add that the
+# compiler fuses in one loop and not in its remainder would make the bits depend on the batch.
+add_library(moefuse_internal INTERFACE)
+target_include_directories(moefuse_internal INTERFACE ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(moefuse_internal INTERFACE -Wall -Wextra -ffp-contract=off)
+target_link_libraries(moefuse_internal INTERFACE fmt::fmt OpenMP::OpenMP_CXX)
+
+add_library(moefuse STATIC)
+add_library(moefuse::moefuse ALIAS moefuse)
+target_include_directories(moefuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(moefuse PUBLIC cxx_std_20)
+target_link_libraries(moefuse PRIVATE moefuse_internal)
+
+foreach(folder core reference cpu cuda layer checkpoint)
+  add_subdirectory(src/${folder})
+endforeach()
+add_subdirectory(cli)
+
+if(MOEFUSE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

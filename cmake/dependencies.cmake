@@ -1,0 +1,8 @@
+find_package(OpenMP REQUIRED)
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+if(MOEFUSE_BUILD_TESTS)
+  find_package(GTest REQUIRED)
+endif()

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "moefuse/error.h"
+#include "moefuse/layer.h"
+#include "moefuse/spec.h"
+#include "moefuse/tensor.h"

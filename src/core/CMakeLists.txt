@@ -1,0 +1,1 @@
+target_sources(moefuse PRIVATE spec.cpp tensor.cpp validate.cpp)

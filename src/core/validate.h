@@ -1,0 +1,27 @@
+// The checks that hold on every back end. Each throws `ArgumentError`. None reads tensor data, so
+// they also serve specs that have shapes alone.
+//
+// In every tensor the elements along the last axis must be adjacent. Other axes may have any
+// stride, such as that of a column slice.
+#pragma once
+
+#include <optional>
+
+#include "moefuse/layer.h"
+
+namespace moefuse {
+
+void validate(const Routing& routing);
+void validate(const Activation& activation);
+void validate(const ExpertsSpec& spec);
+void validate(const LayerSpec& spec);
+
+// For one call. They allocate nothing unless they throw.
+void validate_route_call(const Tensor& logits, const Routing& routing,
+                         const std::optional<Tensor>& selection_bias, const Choice& choice);
+void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choice& choice,
+                           const Tensor& out);
+void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out);
+void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice);
+
+}  // namespace moefuse

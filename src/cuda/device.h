@@ -1,0 +1,103 @@
+// GPUs, their memory and their kernels, over a driver that is loaded at run time. Failures throw
+// `DeviceError`. Every function makes the device's primary context current for as long as it needs
+// to, and leaves the thread's own as it found it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "moefuse/tensor.h"
+
+namespace moefuse::cuda {
+
+// What is missing (the driver, the GPU, a Hopper GPU or NVRTC), or nothing if `device` is usable.
+std::optional<std::string> why_unavailable(int device);
+// Zero when there is no driver.
+int device_count();
+
+struct DeviceInfo {
+  std::string name;
+  int multiprocessors = 0;
+  std::int64_t l2_bytes = 0;
+};
+
+const DeviceInfo& device_info(int device);
+
+// Allowed while a stream is capturing. Freeing waits for the device.
+std::shared_ptr<void> allocate(int device, std::size_t bytes);
+
+// A blocking copy of `rows` runs of `row_bytes`, where either side or both are on `device`.
+void copy_rows(int device, const void* source, std::size_t source_pitch, void* destination,
+               std::size_t destination_pitch, std::size_t row_bytes, std::size_t rows);
+void fill_bytes(int device, void* destination, std::uint8_t value, std::size_t bytes,
+                Stream stream);
+void synchronize(int device, Stream stream);
+bool is_capturing(int device, Stream stream);
+
+// A stream that does not synchronise with the default one. `Stream{owner.get()}` names it.
+std::shared_ptr<void> create_stream(int device);
+
+// The work that `record` queues on `stream`, as a CUDA graph.
+class Graph {
+ public:
+  Graph(int device, Stream stream, const std::function<void()>& record);
+  void replay(Stream stream) const;
+  // Replays once, waits, and returns the time on the device.
+  double timed_replay_us(Stream stream) const;
+
+ private:
+  int device_;
+  std::shared_ptr<void> executable_;
+};
+
+// Holds the device's primary context current, so that a run of launches pays for that once.
+class ContextScope {
+ public:
+  explicit ContextScope(int device);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+struct LaunchShape {
+  unsigned blocks = 1;
+  unsigned threads = 32;
+};
+
+// A kernel that takes one struct by value. Making one is allowed while a stream is capturing.
+class Kernel {
+ public:
+  Kernel() = default;
+  // A cubin is loaded once for each device, and stays for the life of the process.
+  Kernel(int device, std::span<const char> cubin, const char* name, unsigned shared_bytes = 0);
+
+  // Needs a `ContextScope`. The launch is a programmatic dependent one: the kernel may start
+  // before the one ahead of it has finished, and must wait for it with `griddepcontrol.wait`.
+  void launch(LaunchShape shape, const void* params, Stream stream) const;
+
+ private:
+  void* function_ = nullptr;
+  unsigned shared_bytes_ = 0;
+};
+
+// CUtensorMap: what the tensor memory accelerator needs to know of a tensor.
+struct alignas(64) TensorMap {
+  std::array<std::uint64_t, 16> opaque;
+};
+
+// A map of bytes with the 128-byte swizzle, where reads outside `sizes` give zero. Axes are listed
+// fastest first, and `strides` (in bytes) has no entry for the first.
+TensorMap make_tensor_map(int device, const void* base, std::span<const std::uint64_t> sizes,
+                          std::span<const std::uint64_t> strides,
+                          std::span<const std::uint32_t> box);
+
+}  // namespace moefuse::cuda

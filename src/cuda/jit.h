@@ -1,0 +1,34 @@
+// Compiles kernels with NVRTC, through a cache on disk. Nothing here needs a GPU.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace moefuse::cuda {
+
+// One translation unit.
+struct Program {
+  // Such as "experts". Part of the cache entry's file name.
+  std::string name;
+  // One line for `moefuse explain`.
+  std::string purpose;
+  // Compile-time parameters, then an #include of embedded headers, named as they are under src/.
+  std::string source;
+};
+
+struct Binary {
+  std::vector<char> cubin;
+  // What NVRTC and ptxas printed, with registers and spills for each kernel. Cached too.
+  std::string log;
+  bool from_cache = false;
+};
+
+// Builds the programs side by side. Throws `DeviceError` if NVRTC is missing or rejects one.
+std::vector<Binary> compile(std::span<const Program> programs);
+
+// MOEFUSE_CACHE_DIR, or else moefuse/ in the XDG cache folder.
+std::filesystem::path cache_directory();
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,49 @@
+// src/math is compiled by the host compiler and by NVRTC, which has no standard library. This
+// header is all that differs between them.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#define MOEFUSE_INLINE __device__ __forceinline__
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned int;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#define MOEFUSE_INLINE inline
+#endif
+
+namespace moefuse::math {
+
+#ifdef __CUDACC_RTC__
+
+MOEFUSE_INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
+MOEFUSE_INLINE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
+MOEFUSE_INLINE float exp(float x) { return expf(x); }
+MOEFUSE_INLINE float sqrt(float x) { return sqrtf(x); }
+
+// 1 / (1 + exp(-x)) on the special-function unit: about 1e-6 relative, and 0 below x = -87.
+MOEFUSE_INLINE float quick_sigmoid(float x) {
+  float power;
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504F));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0F + power));
+  return result;
+}
+
+#else
+
+MOEFUSE_INLINE uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
+MOEFUSE_INLINE float from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
+MOEFUSE_INLINE float exp(float x) { return std::exp(x); }
+MOEFUSE_INLINE float sqrt(float x) { return std::sqrt(x); }
+MOEFUSE_INLINE float quick_sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }
+
+#endif
+
+}  // namespace moefuse::math

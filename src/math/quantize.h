@@ -1,0 +1,25 @@
+// How activations become FP8: each token's values, in groups of 128, share one FP32 scale.
+#pragma once
+
+#include "math/portable.h"
+
+namespace moefuse::math {
+
+constexpr float kFp8Max = 448.0F;
+// Keeps a group's scale and its inverse finite and normal, however small the values.
+constexpr float kSmallestGroupMax = 1e-30F;
+
+struct GroupScale {
+  // Multiplies a value before it is rounded to FP8.
+  float to_fp8;
+  // Multiplies it back.
+  float from_fp8;
+};
+
+MOEFUSE_INLINE GroupScale group_scale(float largest_magnitude) {
+  const float largest =
+      largest_magnitude < kSmallestGroupMax ? kSmallestGroupMax : largest_magnitude;
+  return {kFp8Max / largest, largest * (1.0F / kFp8Max)};
+}
+
+}  // namespace moefuse::math

@@ -1,0 +1,37 @@
+// The accuracy that moefuse promises, as checks of a back end's results against the oracle.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "reference/reference.h"
+
+namespace moefuse::reference {
+
+// Relative L2 error. NaN in the result counts as infinite.
+struct Error {
+  double batch = 0;
+  double worst_token = 0;
+};
+
+Error relative_error(const Values& result, const Values& expected);
+
+// Says what is wrong with `ids`, if anything. They may differ from float64's choice, of groups or
+// of experts, only where the keys are within 1e-4.
+std::optional<std::string> check_choice(const Values& logits, const Routing& routing,
+                                        const std::optional<Tensor>& selection_bias,
+                                        const Ids& ids);
+
+struct Verdict {
+  Error against_exact;
+  // With 8-bit activations only.
+  std::optional<Error> against_quantised;
+  // The bound that was broken, in words.
+  std::optional<std::string> failure;
+};
+
+// `quantised` is the oracle's result with `Activations::kFp8`, for a back end that has 8-bit
+// activations. The bounds over the batch apply from 64 tokens up.
+Verdict judge(const Values& result, const Values& exact, const std::optional<Values>& quantised);
+
+}  // namespace moefuse::reference
