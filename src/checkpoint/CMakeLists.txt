@@ -1,0 +1,1 @@
+target_sources(moefuse PRIVATE presets.cpp random.cpp)
