@@ -2,7 +2,7 @@
 // they also serve specs that have shapes alone.
 //
 // In every tensor the elements along the last axis must be adjacent. Other axes may have any
-// stride, such as that of a column slice.
+// stride, such as that of a column slice, or a negative one. An input's may be 0.
 #pragma once
 
 #include <optional>
@@ -15,6 +15,10 @@ void validate(const Routing& routing);
 void validate(const Activation& activation);
 void validate(const ExpertsSpec& spec);
 void validate(const LayerSpec& spec);
+
+// What a spec needs beyond that to be run: no null pointers.
+void validate_has_data(const ExpertsSpec& spec);
+void validate_has_data(const LayerSpec& spec);
 
 // For one call. They allocate nothing unless they throw.
 void validate_route_call(const Tensor& logits, const Routing& routing,
