@@ -18,6 +18,8 @@ namespace moefuse::cuda {
 
 // What is missing (the driver, the GPU, a Hopper GPU or NVRTC), or nothing if `device` is usable.
 std::optional<std::string> why_unavailable(int device);
+// Throws that reason. Once a device has passed, this is cheap enough for every call.
+void require_available(int device);
 // Zero when there is no driver.
 int device_count();
 
