@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(moefuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOEFUSE_BUILD_TESTS "Build the C++ tests" OFF)
+option(MOEFUSE_BUILD_PYTHON "Build the Python package" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -27,6 +28,10 @@ foreach(folder core reference cpu cuda layer checkpoint)
   add_subdirectory(src/${folder})
 endforeach()
 add_subdirectory(cli)
+
+if(MOEFUSE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(MOEFUSE_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,47 @@
+# Leaves a package in <build>/python/moefuse that can be imported there or copied anywhere.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --includedir
+  OUTPUT_VARIABLE tvm_ffi_includes OUTPUT_STRIP_TRAILING_WHITESPACE
+  RESULT_VARIABLE tvm_ffi_missing ERROR_QUIET)
+if(tvm_ffi_missing)
+  message(FATAL_ERROR "The Python package needs: ${Python_EXECUTABLE} -m pip install apache-tvm-ffi")
+endif()
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/moefuse)
+
+# It links to neither Python nor tvm-ffi: importing tvm_ffi makes the latter's symbols global.
+add_library(moefuse_python MODULE
+  native/arguments.cpp native/dlpack.cpp native/function.cpp native/module.cpp native/specs.cpp)
+target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
+target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal)
+target_link_options(moefuse_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+set_target_properties(moefuse_python PROPERTIES
+  PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib BUILD_RPATH $ORIGIN)
+
+file(GLOB sources CONFIGURE_DEPENDS moefuse/*.py moefuse/py.typed)
+add_custom_target(moefuse_package ALL
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
+  DEPENDS moefuse_python)
+
+function(bundle file)
+  add_custom_command(TARGET moefuse_package POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different ${file} ${package}/lib)
+endfunction()
+
+if(TARGET moefuse_cli)
+  set_property(TARGET moefuse_cli APPEND PROPERTY BUILD_RPATH $ORIGIN)
+  add_dependencies(moefuse_package moefuse_cli)
+  bundle($<TARGET_FILE:moefuse_cli>)
+endif()
+
+# A distribution's shared libraries travel with the package, since another machine may lack them.
+foreach(dependency fmt::fmt hwy::hwy)
+  get_target_property(type ${dependency} TYPE)
+  if(type STREQUAL "SHARED_LIBRARY")
+    bundle($<TARGET_SONAME_FILE:${dependency}>)
+  endif()
+endforeach()
+
+install(DIRECTORY ${package} DESTINATION . USE_SOURCE_PERMISSIONS
+  COMPONENT python EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)

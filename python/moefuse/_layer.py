@@ -1,0 +1,156 @@
+"""The operations. T tokens, H hidden width, I expert width, E experts, k experts per token."""
+
+import os
+from collections.abc import Callable
+from dataclasses import astuple
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from moefuse._frameworks import direct
+from moefuse._native import native
+from moefuse._spec import Activation, Routing
+from moefuse._tensors import borrow, empty_choice, output_for, run
+
+# A PyTorch, NumPy, JAX or CuPy tensor.
+Array = TypeVar("Array")
+
+
+def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[Array, Array]:
+    """Each token's experts, best first: int32 ids and float32 weights, both [T, k].
+
+    `logits` is [T, E]. `selection_bias` ([E], float32) is added to the scores for ranking alone.
+    """
+    _require("routing", routing, Routing)
+    ids, weights = empty_choice("logits", logits, routing.top_k)
+    run(_router(routing), logits=logits, selection_bias=selection_bias, ids=ids, weights=weights)
+    return ids, weights
+
+
+class Experts:
+    """The experts and their weighted sum, for callers that do their own routing.
+
+    `gate_up` is [E, 2I, H] with the gate rows first, and `down` is [E, H, I]. FP8 weights have
+    float32 scales for blocks of 128 x 128. All are borrowed: an update in place takes effect on the
+    next call. `precise` keeps activations at 16 bits or more with quantised weights.
+    """
+
+    def __init__(
+        self,
+        gate_up: Any,
+        down: Any,
+        activation: Activation = Activation(),
+        gate_up_scale: Any = None,
+        down_scale: Any = None,
+        gate_up_bias: Any = None,
+        down_bias: Any = None,
+        precise: bool = False,
+    ) -> None:
+        _require("activation", activation, Activation)
+        self._spec = (
+            borrow("gate_up", gate_up),
+            borrow("down", down),
+            *astuple(activation),
+            borrow("gate_up_scale", gate_up_scale),
+            borrow("down_scale", down_scale),
+            borrow("gate_up_bias", gate_up_bias),
+            borrow("down_bias", down_bias),
+            precise,
+        )
+        self._call = native.make_experts(*self._spec)
+
+    def __call__(self, x: Array, ids: Any, weights: Any, out: Array | None = None) -> Array:
+        """`x` is [T, H], and `out` may be `x`. `ids` and `weights` are [T, k].
+
+        Ids may repeat, and one outside [0, E) adds nothing.
+        """
+        result: Array = output_for(x, out)
+        run(self._call, x=x, ids=ids, weights=weights, out=result)
+        return result
+
+
+class Layer:
+    """Router, experts and combine.
+
+    `router_weight` is [E, H], and the biases are [E]. `shared` is one expert (E = 1) that every
+    token gets with weight 1. All weights are borrowed.
+    """
+
+    def __init__(
+        self,
+        router_weight: Any,
+        routing: Routing,
+        experts: Experts,
+        selection_bias: Any = None,
+        logit_bias: Any = None,
+        shared: Experts | None = None,
+    ) -> None:
+        _require("routing", routing, Routing)
+        _require("experts", experts, Experts)
+        if shared is not None:
+            _require("shared", shared, Experts)
+        self._bind(
+            native.make_layer(
+                borrow("router_weight", router_weight),
+                *astuple(routing),
+                *experts._spec,
+                borrow("selection_bias", selection_bias),
+                borrow("logit_bias", logit_bias),
+                *([None] if shared is None else shared._spec),
+            )
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: str | os.PathLike[str],
+        /,
+        layer: int | None = None,
+        device: Any = "cpu",
+        group: None = None,
+    ) -> "Layer":
+        """One layer of a checkpoint folder; without `layer`, its first MoE layer.
+
+        `device` is "cpu", "cuda", "cuda:N", "auto" or a `torch.device`.
+        """
+        if group is not None:
+            raise ValueError(
+                f"group: expected None, as expert parallelism is not implemented, got {group!r}"
+            )
+        if not isinstance(folder, str | os.PathLike):
+            raise ValueError(f"folder: expected a path, got {type(folder).__name__}")
+        loaded = cls.__new__(cls)
+        loaded._bind(native.load_layer(os.fsencode(folder), layer, str(device)))
+        return loaded
+
+    def __call__(self, x: Array, out: Array | None = None) -> Array:
+        """`x` is [T, H] in bfloat16, float16 or float32, and `out` may be `x`."""
+        # Decoding makes this call for every layer and token, so PyTorch's case comes first.
+        empty_like = direct.get(type(x))
+        if empty_like is not None and (out is None or type(out) in direct):
+            result: Array = empty_like(x) if out is None else out
+            self._call(x, result)
+        else:
+            result = output_for(x, out)
+            run(self._call, x=x, out=result)
+        return result
+
+    def route(self, x: Array) -> tuple[Array, Array]:
+        """The ids and weights that a call uses for `x`, to the bit."""
+        ids, weights = empty_choice("x", x, self._top_k)
+        run(self._route, x=x, ids=ids, weights=weights)
+        return ids, weights
+
+    def _bind(self, member: Callable[[str], Any]) -> None:
+        self._call = member("call")
+        self._route = member("route")
+        self._top_k = member("top_k")
+
+
+@lru_cache
+def _router(routing: Routing) -> Any:
+    return native.make_route(*astuple(routing))
+
+
+def _require(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name}: expected a moefuse.{kind.__name__}, got {type(value).__name__}")

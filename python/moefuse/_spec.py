@@ -1,0 +1,63 @@
+"""What a layer computes, apart from its weights. The C++ library checks the values."""
+
+import json
+from dataclasses import astuple, dataclass
+from types import EllipsisType
+from typing import Literal
+
+from moefuse._native import native
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How logits become expert ids and weights.
+
+    With `normalize`, the chosen scores are divided by `max(sum, norm_min) + norm_eps`. They are
+    then multiplied by `scale`. With groups, experts are chosen from the `top_groups` groups that
+    have the largest sum of their `group_top` best keys.
+    """
+
+    num_experts: int
+    top_k: int
+    score: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    normalize: bool = False
+    norm_min: float = 0.0
+    norm_eps: float = 0.0
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
+    group_top: int = 2
+
+    def __post_init__(self) -> None:
+        native.check_routing(*astuple(self))
+
+
+@dataclass(frozen=True, init=False)
+class Activation:
+    """`g * sigmoid(alpha * g) * (u + up_bias)`, for `g = min(gate, clamp)` and a clipped `u`.
+
+    Arguments that are left out follow the name: `alpha=1.0, up_bias=0.0, clamp=None` for "swiglu",
+    and `alpha=1.702, up_bias=1.0, clamp=7.0` for "swigluoai". With `clamp_after`, the upper bound
+    applies to `gate * sigmoid(alpha * gate)` in place of `gate`.
+    """
+
+    name: str
+    alpha: float
+    up_bias: float
+    clamp: float | None
+    clamp_after: bool
+
+    def __init__(
+        self,
+        name: str = "swiglu",
+        alpha: float | EllipsisType = ...,
+        up_bias: float | EllipsisType = ...,
+        clamp: float | EllipsisType | None = ...,
+        clamp_after: bool | EllipsisType = ...,
+    ) -> None:
+        defaults = json.loads(native.activation_defaults(name), parse_int=float)
+        given = {"alpha": alpha, "up_bias": up_bias, "clamp": clamp, "clamp_after": clamp_after}
+        object.__setattr__(self, "name", name)
+        for field, value in given.items():
+            object.__setattr__(self, field, defaults[field] if value is ... else value)
+        native.check_activation(*astuple(self))

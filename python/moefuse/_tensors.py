@@ -1,0 +1,77 @@
+"""Hands tensors of any framework to the C++ library."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+
+from moefuse._frameworks import direct, framework_of
+from moefuse._native import native
+
+# What `__dlpack__` calls CUDA's default stream, whose handle is 0.
+_DEFAULT_STREAM = 1
+
+
+def borrow(name: str, tensor: Any) -> tvm_ffi.Tensor | None:
+    """A view that keeps a weight's memory alive."""
+    if tensor is None:
+        return None
+    try:
+        return framework_of(tensor, name).borrow(tensor)
+    except (BufferError, RuntimeError) as error:
+        raise _not_exported(name, error) from error
+
+
+def output_for(x: Any, out: Any) -> Any:
+    """`out` if it can be written, or without one a new tensor like `x`."""
+    if out is None:
+        return framework_of(x, "x").empty_like(x)
+    if not framework_of(out, "out").can_write(out):
+        raise ValueError(f"out: expected a writable tensor, got a read-only {type(out).__name__}")
+    return out
+
+
+def empty_choice(name: str, tokens: Any, top_k: int) -> tuple[Any, Any]:
+    """Ids and weights for the rows of `tokens`, in its framework."""
+    framework = framework_of(tokens, name)
+    shape = (*tokens.shape[:-1], top_k)
+    return framework.empty(tokens, shape, "int32"), framework.empty(tokens, shape, "float32")
+
+
+def run(function: Callable[..., None], **tensors: Any) -> None:
+    """Calls `function` with the tensors in order, on the first one's current stream."""
+    if all(tensor is None or type(tensor) in direct for tensor in tensors.values()):
+        function(*tensors.values())
+        return
+
+    name, first = next(iter(tensors.items()))
+    framework = framework_of(first, name)
+    device_type, index = first.__dlpack_device__()
+    if device_type != tvm_ffi.DLDeviceType.kDLCUDA:
+        function(*(_export(name, tensor, None) for name, tensor in tensors.items()))
+        return
+
+    stream = framework.current_stream(first)
+    exported = [
+        _export(name, tensor, stream or _DEFAULT_STREAM) for name, tensor in tensors.items()
+    ]
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream or 0):
+        function(*exported)
+        if stream is None:
+            native.wait(exported[0])
+
+
+def _export(name: str, tensor: Any, stream: int | None) -> tvm_ffi.Tensor | None:
+    if tensor is None:
+        return None
+    framework = framework_of(tensor, name)
+    try:
+        # A tensor on the wrong device gets as far as the library, whose error names both devices.
+        on_cuda = tensor.__dlpack_device__()[0] == tvm_ffi.DLDeviceType.kDLCUDA
+        return framework.export(tensor, stream if on_cuda else None)
+    except (BufferError, RuntimeError) as error:
+        raise _not_exported(name, error) from error
+
+
+def _not_exported(name: str, error: Exception) -> ValueError:
+    return ValueError(f"{name}: expected a tensor that DLPack can export, got one with: {error}")

@@ -1,0 +1,22 @@
+// DLPack tensors as moefuse views. Nothing here allocates unless it throws.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <string_view>
+
+#include "moefuse/tensor.h"
+
+namespace moefuse::python {
+
+// `name` is the Python argument's, for errors.
+Tensor view_of(const DLTensor& tensor, std::string_view name);
+
+// A view with one row for each token: [B, S, N] becomes [B * S, N]. The leading axes must be those
+// of `tokens`, which is the call's first tensor.
+Tensor rows_of(const DLTensor& tensor, std::string_view name, const DLTensor& tokens);
+
+// The stream that the caller's framework has made current on `device`.
+Stream current_stream(Device device);
+
+}  // namespace moefuse::python

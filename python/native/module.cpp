@@ -1,0 +1,141 @@
+// What python/moefuse calls. An operation's last arguments are its outputs.
+#include <fmt/core.h>
+
+#include <string>
+
+#include "core/fail.h"
+#include "core/validate.h"
+#include "dlpack.h"
+#include "function.h"
+#include "moefuse/layer.h"
+#include "specs.h"
+
+namespace moefuse::python {
+namespace {
+
+// A call's first tensor, which sets the leading axes and the stream.
+class Tokens {
+ public:
+  Tokens(Arguments& arguments, std::string_view name)
+      : source_(arguments.tensor(name)), rows_(rows_of(source_, name, source_)) {}
+
+  const Tensor& rows() const { return rows_; }
+  Stream stream() const { return current_stream(rows_.device); }
+
+  Tensor read_rows(Arguments& arguments, std::string_view name) const {
+    return rows_of(arguments.tensor(name), name, source_);
+  }
+  Choice read_choice(Arguments& arguments) const {
+    return {.ids = read_rows(arguments, "ids"), .weights = read_rows(arguments, "weights")};
+  }
+
+ private:
+  const DLTensor& source_;
+  Tensor rows_;
+};
+
+TVMFFIAny check_routing(Arguments& arguments) {
+  validate(read_routing(arguments));
+  return kNone;
+}
+
+TVMFFIAny check_activation(Arguments& arguments) {
+  validate(read_activation(arguments));
+  return kNone;
+}
+
+// As JSON, whose shortest digits give Python 1.702 and not the float nearest to it.
+TVMFFIAny activation_defaults(Arguments& arguments) {
+  const Activation named = Activation::named(arguments.text("activation"));
+  return make_text(fmt::format(
+      R"({{"alpha": {}, "up_bias": {}, "clamp": {}, "clamp_after": {}}})", named.alpha,
+      named.up_bias, named.clamp ? fmt::format("{}", *named.clamp) : "null", named.clamp_after));
+}
+
+TVMFFIAny make_route(Arguments& arguments) {
+  return make_function([routing = read_routing(arguments)](Arguments& call) {
+    const Tokens logits(call, "logits");
+    std::optional<Tensor> bias;
+    if (!call.skip_none()) bias = view_of(call.tensor("selection_bias"), "selection_bias");
+    route(logits.rows(), routing, bias, logits.read_choice(call), logits.stream());
+    return kNone;
+  });
+}
+
+TVMFFIAny make_experts(Arguments& arguments) {
+  return make_function([experts = Experts(read_experts(arguments))](Arguments& call) {
+    const Tokens x(call, "x");
+    const Choice choice = x.read_choice(call);
+    experts(x.rows(), choice, x.read_rows(call, "out"), x.stream());
+    return kNone;
+  });
+}
+
+// A function from a member's name to the member. Python looks each one up once.
+TVMFFIAny members_of(const Layer& layer) {
+  return make_function([layer](Arguments& lookup) {
+    const std::string_view member = lookup.text("member");
+    if (member == "top_k") return make_integer(layer.spec().routing.top_k);
+    if (member == "call") {
+      return make_function([layer](Arguments& call) {
+        const Tokens x(call, "x");
+        layer(x.rows(), x.read_rows(call, "out"), x.stream());
+        return kNone;
+      });
+    }
+    if (member == "route") {
+      return make_function([layer](Arguments& call) {
+        const Tokens x(call, "x");
+        layer.route(x.rows(), x.read_choice(call), x.stream());
+        return kNone;
+      });
+    }
+    fail("member: expected top_k, call or route, got '{}'", member);
+  });
+}
+
+TVMFFIAny make_layer(Arguments& arguments) { return members_of(Layer(read_layer(arguments))); }
+
+TVMFFIAny load_layer(Arguments& arguments) {
+  const std::string_view folder = arguments.text("folder");
+  const std::optional<int> index = arguments.optional(&Arguments::integer, "layer");
+  return members_of(Layer::from_pretrained(folder, index, find_device(arguments.text("device"))));
+}
+
+// The same memory under the dtype named, which has the same width.
+TVMFFIAny reinterpret(Arguments& arguments) {
+  TVMFFIObjectHandle source = arguments.tensor_object("tensor");
+  const std::string_view dtype = arguments.text("dtype");
+  const TVMFFIByteArray name{dtype.data(), dtype.size()};
+  DLTensor prototype = *TVMFFITensorGetDLTensorPtr(source);
+  check(TVMFFIDataTypeFromString(&name, &prototype.dtype));
+  TVMFFIObjectHandle view = nullptr;
+  check(TVMFFITensorCreateUnsafeView(source, &prototype, &view));
+  return make_object(view);
+}
+
+TVMFFIAny wait(Arguments& arguments) {
+  const Device device = view_of(arguments.tensor("x"), "x").device;
+  synchronize(device, current_stream(device));
+  return kNone;
+}
+
+}  // namespace
+}  // namespace moefuse::python
+
+// tvm-ffi finds a module's functions by this prefix.
+#define MOEFUSE_EXPORT(name)                                                                  \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*self*/, const TVMFFIAny* values, \
+                                                     int32_t count, TVMFFIAny* result) {      \
+    return moefuse::python::call(moefuse::python::name, values, count, result);               \
+  }
+
+MOEFUSE_EXPORT(check_routing)
+MOEFUSE_EXPORT(check_activation)
+MOEFUSE_EXPORT(activation_defaults)
+MOEFUSE_EXPORT(make_route)
+MOEFUSE_EXPORT(make_experts)
+MOEFUSE_EXPORT(make_layer)
+MOEFUSE_EXPORT(load_layer)
+MOEFUSE_EXPORT(reinterpret)
+MOEFUSE_EXPORT(wait)

@@ -1,0 +1,14 @@
+// Specs from flat argument lists, in the order of the Python constructors' parameters.
+#pragma once
+
+#include "arguments.h"
+#include "moefuse/spec.h"
+
+namespace moefuse::python {
+
+Routing read_routing(Arguments& arguments);
+Activation read_activation(Arguments& arguments);
+ExpertsSpec read_experts(Arguments& arguments);
+LayerSpec read_layer(Arguments& arguments);
+
+}  // namespace moefuse::python
