@@ -1,0 +1,196 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "checkpoint/random.h"
+#include "cli/choice.h"
+#include "cli/commands.h"
+#include "cli/limits.h"
+#include "cli/stopwatch.h"
+#include "cuda/device.h"
+
+namespace moefuse::cli {
+namespace {
+
+constexpr int kSamples = 9;
+
+// One call. Its work is that of the experts' weights, and leaves out the router's.
+struct Measurement {
+  std::int64_t tokens = 0;
+  double seconds = 0;
+  // Means over the inputs that were timed.
+  double experts_touched = 0;
+  double bytes = 0;
+  double flops = 0;
+
+  double memory_seconds(const Limits& limits) const {
+    return limits.start_seconds + bytes / limits.bytes_per_second;
+  }
+  double compute_seconds(const Limits& limits) const { return flops / limits.flops_per_second; }
+  double floor_seconds(const Limits& limits) const {
+    return std::max(memory_seconds(limits), compute_seconds(limits));
+  }
+  const char* bound(const Limits& limits) const {
+    return memory_seconds(limits) < compute_seconds(limits) ? "compute" : "memory";
+  }
+};
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+Tensor make_input(const Layer& layer, std::int64_t tokens, std::uint64_t seed) {
+  return checkpoint::random_hidden_states(tokens, layer.spec().experts.hidden_width(), seed)
+      .to(layer.device());
+}
+
+double count_touched(const Layer& layer, const Tensor& x) {
+  const reference::Ids ids = chosen_experts(layer, x);
+  return static_cast<double>(std::set(ids.values.begin(), ids.values.end()).size());
+}
+
+Measurement account(const LayerSpec& spec, std::int64_t tokens, double seconds, double touched) {
+  Measurement result{.tokens = tokens, .seconds = seconds, .experts_touched = touched};
+  const auto add = [&](const ExpertsSpec& experts, double read, std::int64_t rows) {
+    const double weights = 3.0 * experts.hidden_width() * experts.expert_width();
+    result.bytes += read * weights * static_cast<double>(size_of(experts.gate_up.dtype));
+    result.flops += 2 * weights * static_cast<double>(rows);
+  };
+  add(spec.experts, touched, tokens * spec.routing.top_k);
+  if (spec.shared) add(*spec.shared, 1, tokens);
+  return result;
+}
+
+// Small batches need many inputs, so that a call finds its experts in memory and not in L2.
+int calls_in_graph(std::int64_t tokens) {
+  if (tokens <= 8) return 16;
+  if (tokens <= 64) return 8;
+  return tokens <= 512 ? 4 : 2;
+}
+
+Measurement measure_on_gpu(const Layer& layer, std::int64_t tokens) {
+  const Device device = layer.device();
+  const int calls = calls_in_graph(tokens);
+  std::vector<Tensor> inputs;
+  double touched = 0;
+  for (int call = 0; call < calls; ++call) {
+    inputs.push_back(make_input(layer, tokens, call));
+    touched += count_touched(layer, inputs.back());
+  }
+  const Tensor out = Tensor::empty(inputs[0].dtype, inputs[0].shape, device);
+
+  const std::shared_ptr<void> stream_owner = cuda::create_stream(device.index);
+  const Stream stream{stream_owner.get()};
+  layer(inputs[0], out, stream);
+  synchronize(device, stream);
+  const cuda::Graph graph(device.index, stream, [&] {
+    for (const Tensor& x : inputs) layer(x, out, stream);
+  });
+  graph.replay(stream);  // The first replay also uploads the graph.
+  std::vector<double> samples(kSamples);
+  for (double& sample : samples) sample = graph.timed_replay_us(stream) * 1e-6 / calls;
+  return account(layer.spec(), tokens, median(samples), touched / calls);
+}
+
+Measurement measure_on_cpu(const Layer& layer, std::int64_t tokens) {
+  constexpr std::size_t kFewestSamples = 3;
+  constexpr double kEnoughSeconds = 0.5;
+  const Tensor warm_up = make_input(layer, tokens, 0);
+  const Tensor out = Tensor::empty(warm_up.dtype, warm_up.shape);
+  layer(warm_up, out);
+
+  std::vector<double> samples;
+  double touched = 0;
+  double spent = 0;
+  while (samples.size() < kFewestSamples || (samples.size() < kSamples && spent < kEnoughSeconds)) {
+    const Tensor x = make_input(layer, tokens, samples.size() + 1);
+    samples.push_back(seconds_of([&] { layer(x, out); }));
+    spent += samples.back();
+    touched += count_touched(layer, x);
+  }
+  return account(layer.spec(), tokens, median(samples),
+                 touched / static_cast<double>(samples.size()));
+}
+
+void print_table_heading(const std::optional<Limits>& limits) {
+  if (limits) {
+    fmt::print("limit   {:.0f} GB/s and {:.0f} GFLOP/s, {}\n", limits->bytes_per_second / 1e9,
+               limits->flops_per_second / 1e9, limits->source);
+  } else {
+    fmt::print("limit   unknown for this card\n");
+  }
+  fmt::print("\n{:>7}{:>13}{:>9}{:>9}{:>10}{:>13}  {}\n", "tokens", "time (us)", "experts", "GB/s",
+             "GFLOP/s", "floor (us)", "share of the limit");
+}
+
+void print_row(const Measurement& row, const std::optional<Limits>& limits) {
+  fmt::print("{:>7}{:>13.1f}{:>9.1f}{:>9.1f}{:>10.0f}", row.tokens, row.seconds * 1e6,
+             row.experts_touched, row.bytes / row.seconds / 1e9, row.flops / row.seconds / 1e9);
+  if (!limits) return fmt::print("{:>13}  unknown\n", "-");
+  const double floor = row.floor_seconds(*limits);
+  fmt::print("{:>13.1f}  {:>3.0f}% ({})\n", floor * 1e6, 100 * floor / row.seconds,
+             row.bound(*limits));
+}
+
+using Json = nlohmann::ordered_json;
+
+Json to_json(const Measurement& row, const std::optional<Limits>& limits) {
+  return {{"tokens", row.tokens},
+          {"time_us", row.seconds * 1e6},
+          {"experts_touched", row.experts_touched},
+          {"bytes", row.bytes},
+          {"flops", row.flops},
+          {"floor_us", limits ? Json(row.floor_seconds(*limits) * 1e6) : Json()},
+          {"share_of_limit", limits ? Json(row.floor_seconds(*limits) / row.seconds) : Json()},
+          {"bound", limits ? Json(row.bound(*limits)) : Json()}};
+}
+
+void print_json(const Model& model, const Placement& placement, const std::optional<Limits>& limits,
+                const std::vector<Measurement>& rows) {
+  Json report = {{"model", model.name()},
+                 {"layer", model.layer() ? Json(*model.layer()) : Json()},
+                 {"random_weights", model.is_preset()},
+                 {"device", to_string(placement.device)},
+                 {"hardware", placement.description},
+                 {"why_not_gpu", placement.why_not_gpu ? Json(*placement.why_not_gpu) : Json()},
+                 {"limits", nullptr}};
+  if (limits) {
+    report["limits"] = {{"bytes_per_second", limits->bytes_per_second},
+                        {"flops_per_second", limits->flops_per_second},
+                        {"source", limits->source}};
+  }
+  for (const Measurement& row : rows) report["results"].push_back(to_json(row, limits));
+  fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+}  // namespace
+
+void bench(const Model& model, const Placement& placement, const BenchOptions& options) {
+  const Device device = placement.device;
+  std::vector<std::int64_t> sizes = options.tokens;
+  if (sizes.empty()) {
+    sizes = {1, 8, 64};
+    if (placement.on_gpu()) sizes.insert(sizes.end(), {512, 4096, 16384});
+  }
+
+  if (!options.json) print_heading(model, placement);
+  const std::optional<Limits> limits =
+      placement.on_gpu()
+          ? gpu_limits(device.index, has_fp8_activations(model.shapes().experts, device))
+          : measure_cpu_limits();
+  const Layer layer(model.load(device));
+  if (!options.json) print_table_heading(limits);
+
+  std::vector<Measurement> rows;
+  for (const std::int64_t tokens : sizes) {
+    rows.push_back(placement.on_gpu() ? measure_on_gpu(layer, tokens)
+                                      : measure_on_cpu(layer, tokens));
+    if (!options.json) print_row(rows.back(), limits);
+  }
+  if (options.json) print_json(model, placement, limits, rows);
+}
+
+}  // namespace moefuse::cli

@@ -1,0 +1,62 @@
+#include "cli/model.h"
+
+#include <fmt/format.h>
+#include <omp.h>
+
+#include <utility>
+
+#include "checkpoint/presets.h"
+#include "core/fail.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "cuda/device.h"
+
+namespace moefuse::cli {
+namespace {
+
+Placement on_cpu(std::optional<std::string> why_not_gpu) {
+  const int threads = omp_get_max_threads();
+  return {.description = fmt::format("{}, {} thread{}", cpu::instruction_set(), threads,
+                                     threads == 1 ? "" : "s"),
+          .why_not_gpu = std::move(why_not_gpu)};
+}
+
+}  // namespace
+
+Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)) {
+  shapes_ = checkpoint::preset_shapes(name_);
+  if (layer) fail("--layer: expected none for the preset {}, got {}", name_, *layer);
+  title_ = fmt::format("{} (a preset: true shape, seeded random weights)", name_);
+}
+
+LayerSpec Model::load(Device device) const { return checkpoint::make_preset(name_).to(device); }
+
+Placement place(const LayerSpec& shapes, std::string_view device_name) {
+  const bool automatic = device_name == "auto";
+  const Device device = find_device(device_name);
+  if (device.kind == DeviceKind::kCpu) {
+    return on_cpu(automatic ? cuda::why_unavailable(0) : std::nullopt);
+  }
+  if (auto objection = cuda::why_unsupported(shapes)) {
+    if (automatic) return on_cpu(std::move(objection));
+    fail("--device {}: {}", device_name, *objection);
+  }
+  return {.device = device, .description = cuda::device_info(device.index).name};
+}
+
+void print_heading(const Model& model, const Placement& placement) {
+  const LayerSpec& spec = model.shapes();
+  fmt::print("model   {}\n", model.title());
+  fmt::print("layer   hidden {}, {} of {} experts of width {}{}, {}\n", spec.experts.hidden_width(),
+             spec.routing.top_k, spec.routing.num_experts, spec.experts.expert_width(),
+             spec.shared ? " and a shared one" : "", to_string(spec.experts.gate_up.dtype));
+  fmt::print("device  {} ({})\n", to_string(placement.device), placement.description);
+  if (placement.why_not_gpu) fmt::print("        not on a GPU: {}\n", *placement.why_not_gpu);
+}
+
+bool has_fp8_activations(const ExpertsSpec& experts, Device device) {
+  return device.kind == DeviceKind::kCuda && experts.gate_up.dtype == DType::kF8E4M3 &&
+         !experts.precise;
+}
+
+}  // namespace moefuse::cli

@@ -1,0 +1,52 @@
+// What every subcommand starts from: a layer, and a device for it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "moefuse/spec.h"
+
+namespace moefuse::cli {
+
+// A preset, or one layer of a checkpoint folder. No weights are read until `load`.
+class Model {
+ public:
+  Model(std::string name, std::optional<int> layer);
+
+  const std::string& name() const { return name_; }
+  bool is_preset() const { return !layer_; }
+  std::optional<int> layer() const { return layer_; }
+  // The name, and what it stands for.
+  const std::string& title() const { return title_; }
+  const LayerSpec& shapes() const { return shapes_; }
+
+  LayerSpec load(Device device) const;
+
+ private:
+  std::string name_;
+  std::optional<int> layer_;
+  std::string title_;
+  LayerSpec shapes_;
+};
+
+struct Placement {
+  Device device = {};
+  // The hardware, in words.
+  std::string description = {};
+  // Why "auto" fell to the CPU.
+  std::optional<std::string> why_not_gpu = {};
+
+  bool on_gpu() const { return device.kind == DeviceKind::kCuda; }
+};
+
+// Resolves --device for this layer.
+Placement place(const LayerSpec& shapes, std::string_view device_name);
+
+// The lines that start a report.
+void print_heading(const Model& model, const Placement& placement);
+
+// Whether the back end rounds these experts' activations to 8 bits.
+bool has_fp8_activations(const ExpertsSpec& experts, Device device);
+
+}  // namespace moefuse::cli
