@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "moefuse/spec.h"
@@ -22,6 +23,12 @@ struct Matrix {
   T& operator()(std::int64_t row, std::int64_t column) { return values[row * columns + column]; }
   const T& operator()(std::int64_t row, std::int64_t column) const {
     return values[row * columns + column];
+  }
+  std::span<T> row(std::int64_t index) {
+    return std::span(values).subspan(index * columns, columns);
+  }
+  std::span<const T> row(std::int64_t index) const {
+    return std::span(values).subspan(index * columns, columns);
   }
 };
 

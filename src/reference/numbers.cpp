@@ -1,0 +1,140 @@
+#include "reference/numbers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "core/fail.h"
+#include "reference/reference.h"
+
+namespace moefuse::reference {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+constexpr double kLargestE4M3 = 448;
+
+struct Format {
+  int exponent_bits;
+  int mantissa_bits;
+  bool has_infinity;
+
+  constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+};
+
+constexpr Format kF16{5, 10, true};
+constexpr Format kBF16{8, 7, true};
+constexpr Format kE4M3{4, 3, false};
+
+double magnitude(Format format, int exponent, int mantissa) {
+  const int one = 1 << format.mantissa_bits;
+  if (exponent == (1 << format.exponent_bits) - 1) {
+    if (format.has_infinity) return mantissa == 0 ? kInfinity : kNan;
+    if (mantissa == one - 1) return kNan;
+  }
+  return std::ldexp(exponent == 0 ? mantissa : one + mantissa,
+                    std::max(exponent, 1) - format.bias() - format.mantissa_bits);
+}
+
+// The value of every code, in the order of the codes.
+std::vector<double> all_values(Format format) {
+  std::vector<double> values;
+  for (const double sign : {1.0, -1.0}) {
+    for (int exponent = 0; exponent < 1 << format.exponent_bits; ++exponent) {
+      for (int mantissa = 0; mantissa < 1 << format.mantissa_bits; ++mantissa) {
+        values.push_back(sign * magnitude(format, exponent, mantissa));
+      }
+    }
+  }
+  return values;
+}
+
+template <typename Element>
+const Element* row_of(const Tensor& tensor, std::int64_t row) {
+  return static_cast<const Element*>(tensor.data) + row * tensor.strides[0];
+}
+
+template <typename Code, Format kFormat>
+void look_up(const Tensor& tensor, std::int64_t row, std::span<double> values) {
+  static const std::vector<double> kTable = all_values(kFormat);
+  const Code* codes = row_of<Code>(tensor, row);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = kTable[codes[i]];
+}
+
+// Knows no largest value.
+double round_to(Format format, double value) {
+  if (value == 0 || !std::isfinite(value)) return value;
+  const int exponent = std::max(std::ilogb(value), 1 - format.bias());
+  const double step = std::ldexp(1.0, exponent - format.mantissa_bits);
+  return std::nearbyint(value / step) * step;
+}
+
+template <typename T>
+Matrix<T> shaped_like(const Tensor& tensor) {
+  if (tensor.device != Device::cpu() || tensor.rank() < 1 || tensor.rank() > 2) {
+    fail("reference: expected a tensor of rank 1 or 2 on the cpu, got {} on {}",
+         to_string(tensor.shape), to_string(tensor.device));
+  }
+  return {tensor.rank() == 2 ? tensor.shape[0] : 1, tensor.shape[tensor.rank() - 1]};
+}
+
+}  // namespace
+
+void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values) {
+  switch (tensor.dtype) {
+    case DType::kF32:
+      std::copy_n(row_of<float>(tensor, row), values.size(), values.begin());
+      return;
+    case DType::kF16:
+      return look_up<std::uint16_t, kF16>(tensor, row, values);
+    case DType::kBF16:
+      return look_up<std::uint16_t, kBF16>(tensor, row, values);
+    case DType::kF8E4M3:
+      return look_up<std::uint8_t, kE4M3>(tensor, row, values);
+    default:
+      fail("reference: expected a floating-point tensor, got {}", to_string(tensor.dtype));
+  }
+}
+
+double round_to_bf16(double value) {
+  const double rounded = round_to(kBF16, value);
+  return std::abs(rounded) >= 0x1p128 ? rounded * kInfinity : rounded;
+}
+
+double round_to_e4m3(double value) {
+  return std::clamp(round_to(kE4M3, value), -kLargestE4M3, kLargestE4M3);
+}
+
+void quantise_group(std::span<double> group) {
+  double largest = 1e-30;
+  for (const double value : group) largest = std::max(largest, std::abs(value));
+  // The multiplier and the product are FP32 by definition. Scaled exactly, 16-bit inputs often
+  // fall halfway between two e4m3 values, so these two roundings decide which one they become.
+  const double multiplier = static_cast<float>(kLargestE4M3 / largest);
+  for (double& value : group) {
+    value = round_to_e4m3(static_cast<float>(value * multiplier)) * largest / kLargestE4M3;
+  }
+}
+
+Values read_values(const Tensor& tensor) {
+  Values result = shaped_like<double>(tensor);
+  for (std::int64_t row = 0; row < result.rows; ++row) read_row(tensor, row, result.row(row));
+  return result;
+}
+
+Ids read_ids(const Tensor& tensor) {
+  Ids result = shaped_like<std::int64_t>(tensor);
+  for (std::int64_t row = 0; row < result.rows; ++row) {
+    if (tensor.dtype == DType::kI32) {
+      std::copy_n(row_of<std::int32_t>(tensor, row), result.columns, result.row(row).begin());
+    } else if (tensor.dtype == DType::kI64) {
+      std::copy_n(row_of<std::int64_t>(tensor, row), result.columns, result.row(row).begin());
+    } else {
+      fail("reference: expected int32 or int64 ids, got {}", to_string(tensor.dtype));
+    }
+  }
+  return result;
+}
+
+}  // namespace moefuse::reference

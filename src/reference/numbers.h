@@ -1,0 +1,22 @@
+// Number formats, straight from their definitions.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "moefuse/tensor.h"
+
+namespace moefuse::reference {
+
+// One row of a floating-point tensor of rank 2, or all of one of rank 1.
+void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values);
+
+// To nearest, ties to even.
+double round_to_bf16(double value);
+// Also saturates at 448.
+double round_to_e4m3(double value);
+
+// Replaces each value by what is left of it after a trip through scaled e4m3.
+void quantise_group(std::span<double> group);
+
+}  // namespace moefuse::reference
