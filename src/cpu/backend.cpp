@@ -1,0 +1,176 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "cpu/experts.h"
+#include "cpu/parallel.h"
+#include "cpu/router.h"
+#include "cpu/rows.h"
+
+namespace moefuse::cpu {
+namespace {
+
+// Longer inputs run in chunks. Each reads the weights again, so it should give experts dozens of
+// tokens: this is about 800 tokens of DeepSeek-V3.
+constexpr std::int64_t kChunkBytes = std::int64_t{256} << 20;
+
+struct Workspace {
+  RowStore x;
+  RowStore logits;
+  std::vector<Slot> slots;
+  std::vector<Slot> shared_slots;
+  ExpertPass routed;
+  ExpertPass shared;
+};
+
+// One for each calling thread, so that layers share it and calls need no lock.
+Workspace& this_threads_workspace() {
+  thread_local Workspace workspace;
+  return workspace;
+}
+
+void load_choice(const Choice& choice, std::int64_t token, int num_experts, std::span<Slot> slots) {
+  for (std::int64_t i = 0; i < std::ssize(slots); ++i) {
+    const std::int64_t id = choice.ids.dtype == DType::kI32
+                                ? row_of<std::int32_t>(choice.ids, token)[i]
+                                : row_of<std::int64_t>(choice.ids, token)[i];
+    slots[i].expert = id >= 0 && id < num_experts ? static_cast<std::int32_t>(id) : Slot::kSkipped;
+    load_row(choice.weights, token, i, {&slots[i].weight, 1});
+  }
+}
+
+void store_choice(std::span<const Slot> slots, const Choice& choice, std::int64_t token) {
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    row_of<std::int32_t>(choice.ids, token)[i] = slots[i].expert;
+    row_of<float>(choice.weights, token)[i] = slots[i].weight;
+  }
+}
+
+// Adjacent tokens of one call. They are copied on the way in, which is why `out` may be `x`.
+class Chunk {
+ public:
+  Chunk(const Tensor& x, std::int64_t first, std::int64_t count, std::int64_t top_k)
+      : work_(this_threads_workspace()),
+        first_(first),
+        top_k_(top_k),
+        x_(work_.x.take(count, x.shape[1])) {
+    work_.slots.resize(count * top_k);
+    parallel_for(count, kTokenGrain, [&](std::int64_t t) { load_row(x, first + t, 0, x_[t]); });
+  }
+
+  void route(const LayerSpec& spec) {
+    const Rows logits = work_.logits.take(x_.count, spec.routing.num_experts);
+    compute_logits(spec, x_, logits);
+    parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
+      choose(logits[t], spec.routing, spec.selection_bias, slots_of(t));
+    });
+  }
+
+  void read(const Choice& choice, int num_experts) {
+    for (std::int64_t t = 0; t < x_.count; ++t) {
+      load_choice(choice, first_ + t, num_experts, slots_of(t));
+    }
+  }
+
+  void write(const Choice& choice) {
+    for (std::int64_t t = 0; t < x_.count; ++t) store_choice(slots_of(t), choice, first_ + t);
+  }
+
+  void run_experts(const LayerSpec& spec, const Tensor& out) {
+    work_.routed.run(spec.experts, x_, work_.slots);
+    if (spec.shared) {
+      work_.shared_slots.assign(x_.count, {.expert = 0, .weight = 1.0F});
+      work_.shared.run(*spec.shared, x_, work_.shared_slots);
+    }
+    parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
+      const std::span<float> sum = x_[t];  // The input has served.
+      std::fill(sum.begin(), sum.end(), 0.0F);
+      work_.routed.add_outputs(t, sum);
+      if (spec.shared) work_.shared.add_outputs(t, sum);
+      store_row(sum, out, first_ + t);
+    });
+  }
+
+ private:
+  std::span<Slot> slots_of(std::int64_t token) {
+    return std::span(work_.slots).subspan(token * top_k_, top_k_);
+  }
+
+  Workspace& work_;
+  std::int64_t first_;
+  std::int64_t top_k_;
+  Rows x_;
+};
+
+class Runner final : public detail::Runner {
+ public:
+  explicit Runner(LayerSpec spec) : spec_(std::move(spec)) {}
+
+  void run_experts(const Tensor& x, const Choice& choice, const Tensor& out,
+                   Stream /*stream*/) const override {
+    for_each_chunk(x, choice.ids.shape[1], [&](Chunk chunk) {
+      chunk.read(choice, spec_.experts.num_experts());
+      chunk.run_experts(spec_, out);
+    });
+  }
+
+  void run_layer(const Tensor& x, const Tensor& out, Stream /*stream*/) const override {
+    for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
+      chunk.route(spec_);
+      chunk.run_experts(spec_, out);
+    });
+  }
+
+  void run_router(const Tensor& x, const Choice& choice, Stream /*stream*/) const override {
+    for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
+      chunk.route(spec_);
+      chunk.write(choice);
+    });
+  }
+
+ private:
+  template <typename Body>
+  void for_each_chunk(const Tensor& x, std::int64_t top_k, const Body& body) const {
+    const std::int64_t bytes_per_token =
+        (x.shape[1] + spec_.routing.num_experts) * std::int64_t{sizeof(float)} +
+        top_k * ExpertPass::bytes_per_slot(spec_.experts) +
+        (spec_.shared ? ExpertPass::bytes_per_slot(*spec_.shared) : 0);
+    const std::int64_t tokens = x.shape[0];
+    const std::int64_t chunks = ceil_div(tokens, ceil_div(kChunkBytes, bytes_per_token));
+    const std::int64_t size = ceil_div(tokens, chunks);
+    for (std::int64_t first = 0; first < tokens; first += size) {
+      body(Chunk(x, first, std::min(size, tokens - first), top_k));
+    }
+  }
+
+  // Made from an `ExpertsSpec`, it has only `experts`.
+  LayerSpec spec_;
+};
+
+}  // namespace
+
+void route(const Tensor& logits, const Routing& routing,
+           const std::optional<Tensor>& selection_bias, const Choice& choice) {
+  parallel_for(logits.shape[0], kTokenGrain, [&](std::int64_t token) {
+    std::array<float, kMaxExperts> row_storage;
+    std::array<Slot, kMaxTopK> slot_storage;
+    const std::span row = std::span(row_storage).first(routing.num_experts);
+    const std::span slots = std::span(slot_storage).first(routing.top_k);
+    load_row(logits, token, 0, row);
+    choose(row, routing, selection_bias, slots);
+    store_choice(slots, choice, token);
+  });
+}
+
+std::unique_ptr<detail::Runner> make_runner(const ExpertsSpec& spec) {
+  return std::make_unique<Runner>(LayerSpec{.experts = spec});
+}
+
+std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec) {
+  return std::make_unique<Runner>(spec);
+}
+
+}  // namespace moefuse::cpu

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu/router.h"
+#include "cpu/rows.h"
+#include "moefuse/spec.h"
+
+namespace moefuse::cpu {
+
+// Runs one set of experts on a chunk of tokens, and holds their outputs until they are combined.
+class ExpertPass {
+ public:
+  // `slots` has the same number of entries for each row of `x`, and must outlive `add_outputs`.
+  void run(const ExpertsSpec& spec, const Rows& x, std::span<const Slot> slots);
+
+  // Adds one token's weighted outputs to `sum`, in slot order.
+  void add_outputs(std::int64_t token, std::span<float> sum) const;
+
+  // What `run` keeps for each slot.
+  static std::int64_t bytes_per_slot(const ExpertsSpec& spec);
+
+ private:
+  // Up to `kMaxInputs` adjacent rows that go to one expert.
+  struct Batch {
+    int expert;
+    std::int64_t first;
+    std::int64_t size;
+  };
+
+  void group_by_expert(int num_experts, const Rows& x);
+  void project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column) const;
+  void project_down(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column) const;
+
+  std::span<const Slot> slots_;
+  std::int64_t slots_per_token_ = 0;
+  // Each slot that is not skipped has a row, and rows are sorted by expert.
+  std::vector<std::int64_t> row_of_slot_;
+  std::vector<const float*> input_of_row_;
+  std::vector<Batch> batches_;
+  Rows hidden_;
+  Rows outputs_;
+  RowStore hidden_store_;
+  RowStore output_store_;
+};
+
+}  // namespace moefuse::cpu

@@ -1,0 +1,235 @@
+// Vectors run along K, so weights are read as they lie. Lane j of a result adds the products of
+// columns j, j + kLanes, ... in that order, and the lanes are summed at the end. Tiles and panels
+// only change which results are in flight together, so they cannot change the bits.
+#include "cpu/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "cpu/backend.h"
+
+// Leaves AVX2, AVX-512, NEON and the portable fallback. Tiles need vectors of a known size.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gemm.cpp"
+#include <hwy/foreach_target.h>
+// These must follow foreach_target.h.
+#include <hwy/highway.h>
+
+#include "cpu/decoders-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace moefuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// A tile's sums, a vector of each of its rows and one of an input fill the registers.
+constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && kLanes == 16);
+constexpr int kTileRows = kHas32Registers ? 4 : 3;
+constexpr int kTileInputs = kHas32Registers ? 6 : 4;
+// A panel and a tile's inputs fit a 32 KB cache.
+constexpr std::int64_t kPanelColumns = 3 * kRun;
+static_assert(kPanelRows % kTileRows == 0 && kRun % kLanes == 0);
+
+template <int kInputs>
+using TileSums = std::array<std::array<Vector, kTileRows>, kInputs>;
+
+// Calls `body.operator()<count>()`, for a count from 1 to `kMost`.
+template <int kMost, typename Body>
+HWY_INLINE void with_constant(std::int64_t count, const Body& body) {
+  if (count == kMost) {
+    body.template operator()<kMost>();
+  } else if constexpr (kMost > 1) {
+    with_constant<kMost - 1>(count, body);
+  }
+}
+
+template <int kInputs>
+HWY_INLINE void add_products(const std::array<Vector, kTileRows>& weights,
+                             const float* const* inputs, std::int64_t column,
+                             TileSums<kInputs>& sums) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kInputs; ++i) {
+    const Vector input = hn::Load(Floats(), inputs[i] + column);
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) sums[i][r] = hn::MulAdd(weights[r], input, sums[i][r]);
+  }
+}
+
+HWY_INLINE float total(Vector sums) { return hn::GetLane(hn::SumOfLanes(Floats(), sums)); }
+
+// A tile or panel that hangs over the end repeats the last row, and drops those results.
+HWY_INLINE std::int64_t source_row(const Product& product, std::int64_t n) {
+  return product.first_row + std::min(n, product.num_rows - 1);
+}
+
+template <typename Decoder>
+HWY_INLINE const typename Decoder::Code* codes_of(const Weights& weights, std::int64_t row) {
+  return static_cast<const typename Decoder::Code*>(weights.data) + row * weights.stride;
+}
+
+// With few inputs memory is the limit, and weights go from there straight to registers.
+template <typename Decoder, int kInputs>
+HWY_NOINLINE void stream_tile(const Product& product, std::int64_t first) {
+  const Weights& weights = product.weights;
+  std::array<const typename Decoder::Code*, kTileRows> codes;
+  std::array<Decoder, kTileRows> decoders;
+  TileSums<kInputs> sums;
+  for (int r = 0; r < kTileRows; ++r) {
+    codes[r] = codes_of<Decoder>(weights, source_row(product, first + r));
+    for (int i = 0; i < kInputs; ++i) sums[i][r] = hn::Zero(Floats());
+  }
+  // Rows are too short for the hardware's prefetcher to get up to speed.
+  const std::int64_t next_tile =
+      first + 2 * kTileRows <= product.num_rows ? kTileRows * weights.stride : 0;
+  for (std::int64_t run = 0; run < weights.columns; run += kRun) {
+    for (int r = 0; r < kTileRows; ++r) {
+      decoders[r].start_run(weights, source_row(product, first + r), run);
+    }
+    const std::int64_t end = std::min(run + kRun, weights.columns);
+    for (std::int64_t column = run; column < end; column += kLanes) {
+      std::array<Vector, kTileRows> decoded;
+#pragma GCC unroll 8
+      for (int r = 0; r < kTileRows; ++r) {
+        __builtin_prefetch(codes[r] + column + next_tile);
+        decoded[r] = decoders[r](codes[r] + column);
+      }
+      add_products<kInputs>(decoded, product.inputs.data(), column, sums);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kInputs; ++i) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) {
+      if (first + r < product.num_rows)
+        product.out[i * product.out_stride + first + r] = total(sums[i][r]);
+    }
+  }
+}
+
+// With many inputs arithmetic is the limit, and weights are decoded once for all of them.
+struct Panel {
+  std::int64_t first_column;
+  std::int64_t columns;
+  alignas(64) std::array<std::array<float, kPanelColumns>, kPanelRows> weights;
+  std::array<std::array<Vector, kPanelRows>, kMaxInputs> sums;
+};
+
+template <typename Decoder>
+void decode_panel_row(const Weights& weights, std::int64_t row, Panel& panel, int panel_row) {
+  const auto* codes = codes_of<Decoder>(weights, row) + panel.first_column;
+  float* decoded = panel.weights[panel_row].data();
+  Decoder decoder;
+  for (std::int64_t run = 0; run < panel.columns; run += kRun) {
+    decoder.start_run(weights, row, panel.first_column + run);
+    const std::int64_t end = std::min(run + kRun, panel.columns);
+    for (std::int64_t column = run; column < end; column += kLanes) {
+      hn::Store(decoder(codes + column), Floats(), decoded + column);
+    }
+  }
+}
+
+template <int kInputs>
+HWY_NOINLINE void panel_tile(Panel& panel, int first_row, const float* const* all_inputs,
+                             int first_input) {
+  std::array<const float*, kInputs> inputs;
+  TileSums<kInputs> sums;
+#pragma GCC unroll 8
+  for (int i = 0; i < kInputs; ++i) {
+    inputs[i] = all_inputs[first_input + i] + panel.first_column;
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) sums[i][r] = panel.sums[first_input + i][first_row + r];
+  }
+  for (std::int64_t column = 0; column < panel.columns; column += kLanes) {
+    std::array<Vector, kTileRows> weights;
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) {
+      weights[r] = hn::Load(Floats(), &panel.weights[first_row + r][column]);
+    }
+    add_products<kInputs>(weights, inputs.data(), column, sums);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kInputs; ++i) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) panel.sums[first_input + i][first_row + r] = sums[i][r];
+  }
+}
+
+template <typename Decoder>
+void multiply_panel(const Product& product, std::int64_t first) {
+  const Weights& weights = product.weights;
+  const int num_inputs = static_cast<int>(product.inputs.size());
+  Panel panel;
+  for (int i = 0; i < num_inputs; ++i) panel.sums[i].fill(hn::Zero(Floats()));
+  for (std::int64_t column = 0; column < weights.columns; column += kPanelColumns) {
+    panel.first_column = column;
+    panel.columns = std::min(kPanelColumns, weights.columns - column);
+    for (int r = 0; r < kPanelRows; ++r) {
+      decode_panel_row<Decoder>(weights, source_row(product, first + r), panel, r);
+    }
+    for (int i = 0; i < num_inputs; i += kTileInputs) {
+      for (int r = 0; r < kPanelRows; r += kTileRows) {
+        with_constant<kTileInputs>(std::min(kTileInputs, num_inputs - i), [&]<int kInputs>() {
+          panel_tile<kInputs>(panel, r, product.inputs.data(), i);
+        });
+      }
+    }
+  }
+  const std::int64_t rows = std::min<std::int64_t>(kPanelRows, product.num_rows - first);
+  for (int i = 0; i < num_inputs; ++i) {
+    for (int r = 0; r < rows; ++r) {
+      product.out[i * product.out_stride + first + r] = total(panel.sums[i][r]);
+    }
+  }
+}
+
+template <typename Decoder>
+void multiply_as(const Product& product) {
+  if (product.inputs.size() > kTileInputs) {
+    for (std::int64_t n = 0; n < product.num_rows; n += kPanelRows) {
+      multiply_panel<Decoder>(product, n);
+    }
+    return;
+  }
+  with_constant<kTileInputs>(std::ssize(product.inputs), [&]<int kInputs>() {
+    for (std::int64_t n = 0; n < product.num_rows; n += kTileRows) {
+      stream_tile<Decoder, kInputs>(product, n);
+    }
+  });
+}
+
+}  // namespace
+
+void multiply_on_target(const Product& product) {
+  switch (product.weights.dtype) {
+    case DType::kF16:
+      return multiply_as<F16Decoder>(product);
+    case DType::kBF16:
+      return multiply_as<BF16Decoder>(product);
+    case DType::kF8E4M3:
+      return multiply_as<Fp8Decoder>(product);
+    default:
+      return multiply_as<F32Decoder>(product);
+  }
+}
+
+const char* target_name() {
+  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+}
+
+}  // namespace moefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace moefuse::cpu {
+
+HWY_EXPORT(multiply_on_target);
+HWY_EXPORT(target_name);
+
+void multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(multiply_on_target)(product); }
+
+std::string instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace moefuse::cpu
+#endif

@@ -1,0 +1,43 @@
+// The one matrix product behind the router and the experts' projections.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "moefuse/tensor.h"
+
+namespace moefuse::cpu {
+
+// The most inputs that one call takes. Their running sums and one panel stay in cache.
+inline constexpr int kMaxInputs = 64;
+// Calls whose row count is a multiple of this waste no work.
+inline constexpr int kPanelRows = 12;
+
+// Borrowed weights, one row for each output. Strides are in elements.
+struct Weights {
+  const void* data = nullptr;
+  DType dtype = DType::kF32;
+  // A multiple of 32, so that rows are whole vectors.
+  std::int64_t columns = 0;
+  std::int64_t stride = 0;
+  // FP8 only: one for each block of 128 x 128.
+  const float* scales = nullptr;
+  std::int64_t scale_stride = 0;
+};
+
+struct Product {
+  Weights weights;
+  std::int64_t first_row = 0;
+  std::int64_t num_rows = 0;
+  // Each starts on a cache line.
+  std::span<const float* const> inputs;
+  float* out = nullptr;
+  std::int64_t out_stride = 0;
+};
+
+// out[i * out_stride + n] = dot(inputs[i], weights[first_row + n]), on the calling thread.
+// Each result's bits depend on its own two rows alone.
+void multiply(const Product& product);
+
+}  // namespace moefuse::cpu
