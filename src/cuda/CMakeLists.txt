@@ -1,0 +1,17 @@
+include(embed.cmake)
+moefuse_embed_headers(${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp)
+
+target_sources(moefuse PRIVATE
+  ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp
+  compiler.cpp
+  device.cpp
+  disk_cache.cpp
+  driver.cpp
+  jit.cpp
+  kernel.cpp
+  memory.cpp
+  nvrtc.cpp
+  shared_library.cpp
+  stream.cpp
+)
+target_link_libraries(moefuse PRIVATE ${CMAKE_DL_LIBS})

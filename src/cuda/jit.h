@@ -28,7 +28,7 @@ struct Binary {
 // Builds the programs side by side. Throws `DeviceError` if NVRTC is missing or rejects one.
 std::vector<Binary> compile(std::span<const Program> programs);
 
-// MOEFUSE_CACHE_DIR, or else moefuse/ in the XDG cache folder.
+// MOEFUSE_CACHE_DIR, or else moefuse/ in the XDG cache folder. Empty if there is neither.
 std::filesystem::path cache_directory();
 
 }  // namespace moefuse::cuda

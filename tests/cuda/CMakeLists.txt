@@ -1,0 +1,8 @@
+# Only where a toolkit of CUDA 12 or later is installed. The library itself needs none.
+find_package(CUDAToolkit 12 QUIET)
+if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)
+  moefuse_add_tests(cuda_declarations_test declarations_test.cpp)
+  target_include_directories(cuda_declarations_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(cuda_declarations_test PRIVATE
+    MOEFUSE_DRIVER_LIBRARY="${CUDA_cuda_driver_LIBRARY}")
+endif()
