@@ -1,0 +1,75 @@
+# Each target installs what it needs: system packages with apt, and the rest into $(VENV).
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PYTHON := $(abspath $(VENV))/bin/python
+PIP_INSTALL := $(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check
+
+BUILD_PACKAGES := g++ git ca-certificates ninja-build python3-venv libcli11-dev libfmt-dev \
+  libgmock-dev libgtest-dev libhwy-dev nlohmann-json3-dev
+# Each release of clang-format lays code out a little differently.
+LINT_PACKAGES := clang-format-14 clang-tidy libomp-dev
+
+SOURCE_FOLDERS := $(wildcard bench cli examples include python src tests)
+sources = $(shell find $(SOURCE_FOLDERS) -name '*.$(1)')
+CXX_FILES = $(foreach suffix,h cpp cuh cu,$(call sources,$(suffix)))
+
+# Runs a command with the built package and PyPI's NVRTC. Naming the library makes the tests that
+# compile kernels fail, and not skip, if it cannot be loaded.
+FIND_NVRTC := import os, moefuse; print(os.environ["MOEFUSE_NVRTC"])
+RUN := nvrtc=$$(PYTHONPATH=python $(PYTHON) -c '$(FIND_NVRTC)') && MOEFUSE_NVRTC=$$nvrtc \
+  MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" PYTHONPATH="$(CURDIR)/build/python"
+
+.PHONY: build demo test test-full bench-gpu lint format configure build-packages lint-tools
+.NOTPARALLEL:
+
+build: configure
+	cmake --build --preset dev --parallel $(JOBS)
+
+demo: configure
+	cmake --build --preset dev --parallel $(JOBS) --target moefuse_cli
+	@$(RUN) build/moefuse bench qwen3-30b --tokens 8
+	@$(RUN) build/moefuse check qwen3-30b --tokens 8
+
+test: CTEST_PRESET := dev
+test-full: CTEST_PRESET := full
+test test-full: build $(VENV)/.installed-test
+	$(RUN) ctest --preset $(CTEST_PRESET)
+	$(RUN) $(PYTHON) -m pytest
+
+bench-gpu: configure $(VENV)/.installed-bench
+	cmake --build --preset dev --parallel $(JOBS) --target moefuse_package
+	$(RUN) $(PYTHON) bench/gpu/run.py
+
+lint: configure lint-tools
+	@echo clang-format
+	@clang-format-14 --dry-run --Werror $(CXX_FILES)
+	@echo clang-tidy
+	@printf '%s\n' $(call sources,cpp) | xargs -P $(JOBS) -n 1 \
+	  clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy $(wildcard python bench)
+
+format: lint-tools
+	@clang-format-14 -i $(CXX_FILES)
+	$(PYTHON) -m ruff check --fix-only
+	$(PYTHON) -m ruff format
+
+configure: $(VENV)/.installed-build
+	@cmake --list-presets >/dev/null 2>&1 || $(PIP_INSTALL) 'cmake>=3.24'
+	cmake --preset dev --log-level=WARNING -DPython_EXECUTABLE="$(PYTHON)"
+
+build-packages:
+	@tools/apt-install.sh $(BUILD_PACKAGES)
+
+lint-tools: $(VENV)/.installed-lint
+	@tools/apt-install.sh $(LINT_PACKAGES)
+
+# One dependency group of pyproject.toml, which pip reads from 25.1 on.
+$(VENV)/.installed-%: pyproject.toml | build-packages
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PIP_INSTALL) 'pip>=25.1'
+	$(PIP_INSTALL) --group $*
+	@touch $@
