@@ -103,7 +103,8 @@ _KNOWN = (("torch", "Tensor", Torch), ("numpy", "ndarray", NumPy), ("cupy", "nda
 _frameworks: dict[type, Framework] = {}
 
 # The types that tvm-ffi reads through DLPack's C exchange interface, which also gives it their
-# stream, and the `empty_like` of each. Filled as they are met.
+# stream, and the `empty_like` of each. Filled as they are met. The interface has an allocator
+# too, but PyTorch cannot resize the tensors that come from it, and `record_stream` ignores them.
 direct: dict[type, Callable[[Any], Any]] = {}
 
 

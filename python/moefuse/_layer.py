@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from moefuse._frameworks import direct
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
-from moefuse._tensors import borrow, empty_choice, output_for, run
+from moefuse._tensors import blame, borrow, empty_choice, output_for, run
 
 # A PyTorch, NumPy, JAX or CuPy tensor.
 Array = TypeVar("Array")
@@ -128,7 +128,11 @@ class Layer:
         empty_like = direct.get(type(x))
         if empty_like is not None and (out is None or type(out) in direct):
             result: Array = empty_like(x) if out is None else out
-            self._call(x, result)
+            try:
+                self._call(x, result)
+            except RuntimeError:
+                blame(x=x, out=result)
+                raise
         else:
             result = output_for(x, out)
             run(self._call, x=x, out=result)

@@ -41,7 +41,11 @@ def empty_choice(name: str, tokens: Any, top_k: int) -> tuple[Any, Any]:
 def run(function: Callable[..., None], **tensors: Any) -> None:
     """Calls `function` with the tensors in order, on the first one's current stream."""
     if all(tensor is None or type(tensor) in direct for tensor in tensors.values()):
-        function(*tensors.values())
+        try:
+            function(*tensors.values())
+        except RuntimeError:
+            blame(**tensors)
+            raise
         return
 
     name, first = next(iter(tensors.items()))
@@ -61,6 +65,12 @@ def run(function: Callable[..., None], **tensors: Any) -> None:
             native.wait(exported[0])
 
 
+def blame(**tensors: Any) -> None:
+    """Names the tensor, if any, that made a call fail on its way into the library."""
+    for name, tensor in tensors.items():
+        borrow(name, tensor)
+
+
 def _export(name: str, tensor: Any, stream: int | None) -> tvm_ffi.Tensor | None:
     if tensor is None:
         return None
@@ -74,4 +84,5 @@ def _export(name: str, tensor: Any, stream: int | None) -> tvm_ffi.Tensor | None
 
 
 def _not_exported(name: str, error: Exception) -> ValueError:
-    return ValueError(f"{name}: expected a tensor that DLPack can export, got one with: {error}")
+    reason = str(error).partition("\n")[0]
+    return ValueError(f"{name}: expected a tensor that DLPack can export, got: {reason}")

@@ -84,8 +84,6 @@ Tensor view_of(const DLTensor& tensor, std::string_view name) {
                              dtype_of(tensor.dtype, name), shape_of(tensor, name),
                              device_of(tensor.device, name));
   if (view.num_elements() == 0) return view;
-  // PyTorch's wrapper subclasses, such as DTensor, export a shape without memory.
-  if (tensor.data == nullptr) fail("{}: expected a tensor with memory, got a null pointer", name);
   // Frameworks put anything in the strides that are never used, so those stay packed.
   for (int axis = 0; tensor.strides != nullptr && axis < view.rank(); ++axis) {
     if (view.shape[axis] > 1) view.strides[axis] = tensor.strides[axis];
