@@ -76,8 +76,10 @@ class NumPy(Framework):
             bits = self.export(tensor.view(f"u{tensor.itemsize}"), stream)
             typed: tvm_ffi.Tensor = native.reinterpret(bits, tensor.dtype.name)
             return typed
+        if self.can_write(tensor):
+            return super().export(tensor, stream)
         # Only a versioned capsule can carry a read-only array.
-        return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream, max_version=(1, 0)))
+        return tvm_ffi.from_dlpack(tensor.__dlpack__(max_version=(1, 0)))
 
     def can_write(self, tensor: Any) -> bool:
         return bool(tensor.flags.writeable)

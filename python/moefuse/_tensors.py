@@ -8,9 +8,6 @@ import tvm_ffi
 from moefuse._frameworks import direct, framework_of
 from moefuse._native import native
 
-# What `__dlpack__` calls CUDA's default stream, whose handle is 0.
-_DEFAULT_STREAM = 1
-
 
 def borrow(name: str, tensor: Any) -> tvm_ffi.Tensor | None:
     """A view that keeps a weight's memory alive."""
@@ -56,9 +53,7 @@ def run(function: Callable[..., None], **tensors: Any) -> None:
         return
 
     stream = framework.current_stream(first)
-    exported = [
-        _export(name, tensor, stream or _DEFAULT_STREAM) for name, tensor in tensors.items()
-    ]
+    exported = [_export(name, tensor, stream or None) for name, tensor in tensors.items()]
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream or 0):
         function(*exported)
         if stream is None:
