@@ -22,18 +22,16 @@ set_target_properties(moefuse_python PROPERTIES
 file(GLOB sources CONFIGURE_DEPENDS moefuse/*.py moefuse/py.typed)
 add_custom_target(moefuse_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
-  DEPENDS moefuse_python)
+  COMMENT "Assembling the Python package")
+add_dependencies(moefuse_package moefuse_cli moefuse_python)
 
 function(bundle file)
   add_custom_command(TARGET moefuse_package POST_BUILD
     COMMAND ${CMAKE_COMMAND} -E copy_if_different ${file} ${package}/lib)
 endfunction()
 
-if(TARGET moefuse_cli)
-  set_property(TARGET moefuse_cli APPEND PROPERTY BUILD_RPATH $ORIGIN)
-  add_dependencies(moefuse_package moefuse_cli)
-  bundle($<TARGET_FILE:moefuse_cli>)
-endif()
+set_property(TARGET moefuse_cli APPEND PROPERTY BUILD_RPATH $ORIGIN)
+bundle($<TARGET_FILE:moefuse_cli>)
 
 # A distribution's shared libraries travel with the package, since another machine may lack them.
 foreach(dependency fmt::fmt hwy::hwy)

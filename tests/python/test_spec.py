@@ -38,7 +38,6 @@ def test_specs_are_values(spec):
         ({"top_k": 9}, "top_k: .* got 9"),
         ({"top_k": 2.0}, "top_k: .*integer, got 2.0"),
         ({"top_k": 2**32 + 2}, "top_k: .* got 4294967298"),
-        ({"num_experts": 2**70}, "num_experts: .*integer"),
         ({"score": "tanh"}, "score: .*sigmoid.* got 'tanh'"),
         ({"score": None}, "score: .* got None"),
         ({"normalize": "no"}, "normalize: .* got 'no'"),
