@@ -41,7 +41,7 @@ void check_groups(const Routing& routing) {
   const int group_size = routing.num_experts / routing.num_groups;
   check_range("top_groups", routing.top_groups, routing.num_groups, "num_groups");
   if (routing.top_groups * group_size < routing.top_k) {
-    fail("top_groups: expected enough groups of {} experts to hold top_k = {}, got {}", group_size,
+    fail("top_groups: expected enough groups of size {} to hold top_k = {}, got {}", group_size,
          routing.top_k, routing.top_groups);
   }
   if (routing.num_groups > 1) {

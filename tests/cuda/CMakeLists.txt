@@ -1,3 +1,14 @@
+# These fork, so they are kept apart from the tests that start the driver.
+moefuse_add_tests(cuda_jit_test
+  cache_test.cpp
+  jit_test.cpp
+)
+target_compile_definitions(cuda_jit_test PRIVATE MOEFUSE_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}/src")
+
+moefuse_add_tests(cuda_test
+  device_test.cpp
+)
+
 # Only where a toolkit of CUDA 12 or later is installed. The library itself needs none.
 find_package(CUDAToolkit 12 QUIET)
 if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)
