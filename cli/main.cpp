@@ -61,7 +61,7 @@ void add_token_list(CLI::App* command, std::vector<std::int64_t>& tokens, const 
       ->check(token_count(1));
 }
 
-[[maybe_unused]] void add_run(CLI::App& app, Arguments& arguments) {
+void add_run(CLI::App& app, Arguments& arguments) {
   CLI::App* command = add_command(app, arguments, "run", "Run the layer on hidden states");
   add_device(command, arguments);
   CLI::Option* tokens =
@@ -125,6 +125,7 @@ void dispatch(const std::string& command, const Arguments& arguments) {
   const Model model(arguments.model, arguments.layer);
   if (command == "warm") return warm(model, arguments.dtype);
   const Placement placement = place(model.shapes(), arguments.device);
+  if (command == "run") return run(model, placement, arguments.run);
   if (command == "check") return check(model, placement, arguments.check);
   if (command == "bench") return bench(model, placement, arguments.bench);
   explain(model, placement);
@@ -140,7 +141,7 @@ void parse_and_run(int argc, char** argv) {
       "  MOEFUSE_SWAP_AB             0 or 1 forces one tile orientation on the GPU\n"
       "  OMP_NUM_THREADS             Threads on the CPU (default: one for each core)");
   Arguments arguments;
-  for (const auto add : {add_check, add_bench, add_explain, add_warm}) add(app, arguments);
+  for (const auto add : {add_run, add_check, add_bench, add_explain, add_warm}) add(app, arguments);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 #include <omp.h>
 
+#include <algorithm>
 #include <utility>
 
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/file.h"
 #include "checkpoint/presets.h"
 #include "core/fail.h"
 #include "cpu/backend.h"
@@ -24,12 +27,28 @@ Placement on_cpu(std::optional<std::string> why_not_gpu) {
 }  // namespace
 
 Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)) {
-  shapes_ = checkpoint::preset_shapes(name_);
-  if (layer) fail("--layer: expected none for the preset {}, got {}", name_, *layer);
-  title_ = fmt::format("{} (a preset: true shape, seeded random weights)", name_);
+  // The user's own folder comes before a preset of the same name.
+  const std::vector<std::string> presets = checkpoint::preset_names();
+  if (std::ranges::count(presets, name_) > 0 && !checkpoint::is_present(name_ + "/config.json")) {
+    if (layer) fail("--layer: expected none for the preset {}, got {}", name_, *layer);
+    shapes_ = checkpoint::preset_shapes(name_);
+    title_ = fmt::format("{} (a preset: true shape, seeded random weights)", name_);
+    return;
+  }
+  if (!checkpoint::is_present(name_)) {
+    fail("MODEL: expected a checkpoint folder or a preset ({}), got '{}', which is neither",
+         fmt::join(presets, ", "), name_);
+  }
+  checkpoint::LayerInfo info = checkpoint::inspect_layer(name_, layer);
+  layer_ = info.layer;
+  shapes_ = std::move(info.shapes);
+  title_ = fmt::format("{} ({}, layer {})", name_, info.family, info.layer);
 }
 
-LayerSpec Model::load(Device device) const { return checkpoint::make_preset(name_).to(device); }
+LayerSpec Model::load(Device device) const {
+  return is_preset() ? checkpoint::make_preset(name_).to(device)
+                     : checkpoint::load_layer(name_, layer_, device);
+}
 
 Placement place(const LayerSpec& shapes, std::string_view device_name) {
   const bool automatic = device_name == "auto";

@@ -1,1 +1,15 @@
-target_sources(moefuse PRIVATE presets.cpp random.cpp)
+target_sources(
+  moefuse
+  PRIVATE block.cpp
+          checkpoint.cpp
+          config.cpp
+          description.cpp
+          families.cpp
+          file.cpp
+          json.cpp
+          presets.cpp
+          random.cpp
+          safetensors.cpp
+          stack.cpp
+          store.cpp)
+target_link_libraries(moefuse PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

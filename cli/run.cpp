@@ -1,0 +1,68 @@
+#include <fmt/format.h>
+
+#include "checkpoint/random.h"
+#include "checkpoint/stack.h"
+#include "cli/commands.h"
+#include "cli/stopwatch.h"
+#include "core/argument.h"
+#include "moefuse/layer.h"
+
+namespace moefuse::cli {
+namespace {
+
+constexpr const char* kTensorName = "hidden_states";
+
+struct Input {
+  // [T, H].
+  Tensor rows;
+  // As stored, such as [batch, sequence, H]. The output gets it too.
+  checkpoint::Shape shape;
+};
+
+Input read_input(const std::string& path, std::int64_t width) {
+  const checkpoint::Header header = checkpoint::read_safetensors_header(path);
+  const auto found = header.find(kTensorName);
+  if (found == header.end()) {
+    checkpoint::fail_in(path, "expected a tensor named {}, got {}{}", kTensorName,
+                        header.empty() ? "none" : header.begin()->first,
+                        header.size() > 1 ? fmt::format(" and {} more", header.size() - 1) : "");
+  }
+  const checkpoint::StoredTensor& stored = found->second;
+  const DType dtype = stored.dtype(kFloatTypes);
+  if (stored.shape.empty() || stored.shape.back() != width) {
+    checkpoint::fail_in<ArgumentError>(path, "{}: expected shape [..., {}], got [{}]", kTensorName,
+                                       width, fmt::join(stored.shape, ", "));
+  }
+  const std::int64_t tokens = stored.bytes / size_of(dtype) / width;
+  return {checkpoint::Stack{dtype, {tokens, width}, {stored}}.load(Device::cpu()), stored.shape};
+}
+
+}  // namespace
+
+void run(const Model& model, const Placement& placement, const RunOptions& options) {
+  const std::int64_t width = model.shapes().experts.hidden_width();
+  const Input input = options.input
+                          ? read_input(*options.input, width)
+                          : Input{checkpoint::random_hidden_states(options.tokens, width, 0),
+                                  {options.tokens, width}};
+  print_heading(model, placement);
+  fmt::print("input   {} [{}], {}\n", to_string(input.rows.dtype), fmt::join(input.shape, ", "),
+             options.input ? "from " + *options.input : "seeded random values");
+
+  const Device device = placement.device;
+  const Layer layer(model.load(device));
+  const Tensor x = input.rows.to(device);
+  const Tensor out = Tensor::empty(x.dtype, x.shape, device);
+  layer.warm(x.dtype);
+  const double seconds = seconds_of([&] {
+    layer(x, out);
+    synchronize(device);
+  });
+  fmt::print("time    {:.3f} ms for one cold call (bench times warm ones)\n", seconds * 1e3);
+
+  if (!options.output) return;
+  checkpoint::write_safetensors(*options.output, kTensorName, out.to(Device::cpu()), input.shape);
+  fmt::print("output  {}\n", *options.output);
+}
+
+}  // namespace moefuse::cli
