@@ -55,7 +55,7 @@ CLI::Validator token_count(std::int64_t least) {
 
 void add_token_list(CLI::App* command, std::vector<std::int64_t>& tokens, const char* help) {
   command->add_option("--tokens", tokens, help)
-      ->type_name("T,T,...")
+      ->type_name("T,T,")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(token_count(1));
@@ -93,7 +93,7 @@ void add_check(CLI::App& app, Arguments& arguments) {
       ->add_option("--activation", arguments.check.activations,
                    "Check with each of these: swiglu, swigluoai, or model for the\n"
                    "model's own (default: model)")
-      ->type_name("NAME,...")
+      ->type_name("NAME,")
       ->delimiter(',')
       ->allow_extra_args(false);
 }

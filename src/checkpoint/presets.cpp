@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "checkpoint/random.h"
+#include "checkpoint/weight_memory.h"
 #include "core/fail.h"
 
 namespace moefuse::checkpoint {
@@ -134,7 +135,7 @@ LayerSpec preset_shapes(std::string_view name) {
 
 LayerSpec make_preset(std::string_view name) {
   LayerSpec spec =
-      lay_out(name, [](DType dtype, const Dims& shape) { return Tensor::empty(dtype, shape); });
+      lay_out(name, [](DType dtype, const Dims& shape) { return allocate_weights(dtype, shape); });
   fill_bell_bf16(spec.router_weight, 1, weight_deviation(spec.router_weight, 1.0F));
   if (spec.selection_bias) {
     fill_uniform_f32(*spec.selection_bias, 2, -kLargestSelectionBias, kLargestSelectionBias);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "checkpoint/weight_memory.h"
 #include "core/argument.h"
 #include "math/formats.h"
 
@@ -66,7 +67,7 @@ Tensor Stack::load(std::optional<Device> device) const {
   }
 
   // One part is mapped at a time, so the host never holds the layer twice.
-  Tensor tensor = Tensor::empty(dtype, shape, *device);
+  Tensor tensor = allocate_weights(dtype, shape, *device);
   std::int64_t offset = 0;
   for (const StoredTensor& part : parts) {
     copy_bytes(part.map().get(), part.bytes, tensor, offset);
