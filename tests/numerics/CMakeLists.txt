@@ -1,7 +1,11 @@
 moefuse_add_tests(numerics_tests
   accuracy_test.cpp
+  compare_test.cpp
+  cpu_test.cpp
   experts_test.cpp
+  formats_test.cpp
   memory_test.cpp
+  reference_test.cpp
   routing_test.cpp
   same_bits_test.cpp)
-target_link_libraries(numerics_tests PRIVATE moefuse_test_support)
+target_link_libraries(numerics_tests PRIVATE moefuse_test_support hwy::hwy)

@@ -1,0 +1,116 @@
+// What is particular to the CPU: its instruction sets, its FP32 activations and its chunks.
+#include <hwy/targets.h>
+
+#include <array>
+#include <cmath>
+
+#include "cpu/backend.h"
+#include "cpu/gemm.h"
+#include "reference/compare.h"
+#include "support/backends.h"
+#include "support/specs.h"
+#include "support/tensors.h"
+
+namespace moefuse::test {
+namespace {
+
+class InstructionSetTest : public BackendTest {
+ protected:
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  // Each one that is both compiled in and able to run here.
+  template <typename Body>
+  static void for_each_instruction_set(const Body& body) {
+    std::string previous;
+    // The best target has the lowest bit.
+    for (std::int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+      hwy::SetSupportedTargetsForTest(targets);
+      if (cpu::instruction_set() == previous) continue;
+      previous = cpu::instruction_set();
+      SCOPED_TRACE(previous);
+      body();
+    }
+  }
+};
+MOEFUSE_TEST_ON(InstructionSetTest, cpu_backends());
+
+constexpr LayerRecipe kRaggedLayer = {.routing = {.num_experts = 5, .top_k = 2},
+                                      .hidden = 416,
+                                      .inner = 160,
+                                      .input = DType::kF32,
+                                      .biases = DType::kF32,
+                                      .shared_inner = 32};
+
+TEST_P(InstructionSetTest, KeepsActivationsInFp32) {
+  const LayerSpec spec = random_layer(kRaggedLayer, backend().format);
+  const Layer layer(spec);
+  const Tensor x = random_input(20, kRaggedLayer.hidden, kRaggedLayer.input);
+  for_each_instruction_set([&] {
+    const reference::Values expected = reference::layer(
+        spec, values_of(x), ids_of(run_router(layer, x).ids), reference::Activations::kExact);
+    EXPECT_LT(reference::relative_error(values_of(run(layer, x)), expected).worst_token, 1e-5);
+  });
+}
+
+// The shared expert gets every token, so this visits every width of tile.
+TEST_P(InstructionSetTest, GivesTheSameBitsInEveryTile) {
+  const Layer layer(random_layer(kRaggedLayer, backend().format));
+  const Tensor x = random_input(70, kRaggedLayer.hidden, kRaggedLayer.input);
+  fill(element(x, {1, 0}), -kNan);
+  fill(element(x, {1, 16}), kNan);
+  for_each_instruction_set([&] {
+    const Tensor out = run(layer, x);
+    for (std::int64_t tokens = 1; tokens <= 13; ++tokens) {
+      EXPECT_TRUE(same_bits(run(layer, x.slice(0, 0, tokens)), out.slice(0, 0, tokens))) << tokens;
+    }
+  });
+}
+
+// Subnormals, infinities and NaN among them. Row n holds code n, and zeros.
+TEST_P(InstructionSetTest, DecodesEveryCode) {
+  constexpr std::int64_t kColumns = 32;
+  const DType format = backend().format;
+  const std::int64_t bytes = size_of(format);
+  const std::int64_t rows = bytes == 1 ? 1 << 8 : 1 << 16;
+  const Tensor matrix = zeros(format, {rows, kColumns});
+  for (std::int64_t n = 0; n < rows; ++n) {
+    // Of an F32, these are the top two bytes.
+    auto* end = static_cast<std::uint8_t*>(element(matrix, {n, n % kColumns}).data) + bytes;
+    end[-1] = n & 0xFF;
+    if (bytes > 1) end[-2] = n >> 8;
+  }
+  const reference::Values expected = values_of(matrix);
+  const Tensor ones = make_tensor(DType::kF32, {kColumns}, {1});
+  const std::array inputs = {static_cast<const float*>(ones.data)};
+  const cpu::Weights weights{matrix.data, format, kColumns, kColumns, inputs[0], 0};
+
+  for_each_instruction_set([&] {
+    std::vector<float> out(rows);
+    cpu::multiply({weights, 0, rows, inputs, out.data(), rows});
+    for (std::int64_t n = 0; n < rows; ++n) {
+      const double value = expected(n, n % kColumns);
+      ASSERT_TRUE(std::isnan(value) ? std::isnan(out[n]) : out[n] == value)
+          << "row " << n << " gives " << out[n] << ", not " << value;
+    }
+  });
+}
+
+// Each token has a quarter of a megabyte of expert outputs, so these take two chunks.
+TEST(CpuChunks, LeaveNoSeamAndWorkInPlace) {
+  constexpr std::int64_t kTokens = 1001;
+  const LayerRecipe recipe{
+      .routing = {.num_experts = 32, .top_k = 32}, .hidden = 2048, .inner = 32};
+  const LayerSpec spec = random_layer(recipe, DType::kBF16);
+  const Layer layer(spec);
+  const Tensor x = random_input(kTokens, recipe.hidden, recipe.input);
+  const Tensor out = random_input(kTokens, recipe.hidden, recipe.input);
+  layer(out, out);
+  for (const std::int64_t first : {std::int64_t{0}, kTokens / 2 - 4, kTokens - 8}) {
+    EXPECT_TRUE(
+        same_bits(run(layer, x.slice(0, first, first + 8)), out.slice(0, first, first + 8)));
+  }
+  EXPECT_TRUE(same_bits(run(Experts(spec.experts), x, run_router(layer, x)), out));
+}
+
+}  // namespace
+}  // namespace moefuse::test
