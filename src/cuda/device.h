@@ -45,7 +45,7 @@ bool is_capturing(int device, Stream stream);
 // A stream that does not synchronise with the default one. `Stream{owner.get()}` names it.
 std::shared_ptr<void> create_stream(int device);
 
-// The work that `record` queues on `stream`, as a CUDA graph.
+// The work that `record` queues on `stream`, which cannot be the default one, as a CUDA graph.
 class Graph {
  public:
   Graph(int device, Stream stream, const std::function<void()>& record);

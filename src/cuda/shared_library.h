@@ -32,7 +32,7 @@ class SharedLibrary {
 // A string literal as a template argument.
 template <std::size_t kSize>
 struct Symbol {
-  // NOLINTNEXTLINE(google-explicit-constructor, modernize-avoid-c-arrays): binds to the literal.
+  // NOLINTNEXTLINE(google-explicit-constructor): binds to the literal.
   constexpr Symbol(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text.begin()); }
   std::array<char, kSize> text{};
 };

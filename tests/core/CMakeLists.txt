@@ -4,3 +4,4 @@ moefuse_add_tests(core_test
   validate_call_test.cpp
   validate_spec_test.cpp
 )
+moefuse_add_tests(layer_test layer_test.cpp)

@@ -8,7 +8,7 @@
 
 #include "core/refusal.h"
 #include "cuda/driver.h"
-#include "cuda/nvrtc.h"
+#include "cuda/jit_fixture.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -90,8 +90,7 @@ TEST(MissingGpu, IsExplainedAndAutoIsTheCpu) {
 }
 
 TEST(TestKernels, Compile) {
-  const std::string missing = refusal<DeviceError>(nvrtc);
-  if (missing != kAccepted) GTEST_SKIP() << missing;
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
   EXPECT_FALSE(test_cubin().empty());
 }
 

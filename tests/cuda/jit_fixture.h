@@ -4,13 +4,22 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/refusal.h"
 #include "cuda/compiler.h"
+#include "cuda/environment.h"
 
 namespace moefuse::cuda {
+
+// An NVRTC that was asked for by name is never a reason to skip: its tests run, and fail.
+inline std::optional<std::string> why_skip_nvrtc() {
+  std::string missing = refusal<DeviceError>(nvrtc);
+  if (missing == kAccepted || !path_from_environment("MOEFUSE_NVRTC").empty()) return std::nullopt;
+  return missing;
+}
 
 // A small program with headers of its own, and an empty cache folder. Skips without NVRTC.
 class JitFixture : public testing::Test {
@@ -18,8 +27,7 @@ class JitFixture : public testing::Test {
   void SetUp() override {
     ASSERT_NE(mkdtemp(root_.data()), nullptr);
     folder_ = std::filesystem::path(root_) / "kernel caché";
-    const std::string missing = refusal<DeviceError>(nvrtc);
-    if (missing != kAccepted) GTEST_SKIP() << missing;
+    if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
   }
 
   void TearDown() override { std::filesystem::remove_all(root_); }
