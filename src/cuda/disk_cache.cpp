@@ -55,7 +55,7 @@ std::optional<Binary> CacheEntry::read() const {
   read_into(file, {reinterpret_cast<char*>(&trailer), sizeof(trailer)});
   if (!file || !contents.starts_with(key_)) return std::nullopt;
 
-  const std::string_view payload = std::string_view(contents).substr(key_.size());
+  const std::string_view payload = std::string_view{contents}.substr(key_.size());
   if (trailer.log_bytes > payload.size() ||
       trailer.cubin_bytes != payload.size() - trailer.log_bytes ||
       trailer.checksum != hash(payload)) {

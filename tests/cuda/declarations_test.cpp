@@ -157,7 +157,7 @@ SAME_OFFSET(cu::LaunchConfig, num_attributes, CUlaunchConfig, numAttrs);
 TEST(Declarations, EverySymbolIsInTheDriver) {
   const SharedLibrary stub(MOEFUSE_DRIVER_LIBRARY);
   if (!stub.is_loaded()) GTEST_SKIP() << stub.error();
-  EXPECT_NO_THROW(cu::Driver{stub});
+  EXPECT_NE(cu::Driver{stub}.launch.unchecked, nullptr);
 }
 
 }  // namespace
