@@ -8,6 +8,7 @@
 #include <string>
 
 #include "cpu/backend.h"
+#include "cpu/parallel.h"
 
 // Leaves AVX2, AVX-512, NEON and the portable fallback. Tiles need vectors of a known size.
 #define HWY_DISABLED_TARGETS \
@@ -30,6 +31,8 @@ constexpr int kTileRows = kHas32Registers ? 4 : 3;
 constexpr int kTileInputs = kHas32Registers ? 6 : 4;
 // A panel and a tile's inputs fit a 32 KB cache.
 constexpr std::int64_t kPanelColumns = 3 * kRun;
+// How many bytes ahead of its use a stream of weights is asked for.
+constexpr std::size_t kStreamLead = 1024;
 static_assert(kPanelRows % kTileRows == 0 && kRun % kLanes == 0);
 
 template <int kInputs>
@@ -69,41 +72,49 @@ HWY_INLINE const typename Decoder::Code* codes_of(const Weights& weights, std::i
   return static_cast<const typename Decoder::Code*>(weights.data) + row * weights.stride;
 }
 
-// With few inputs memory is the limit, and weights go from there straight to registers.
+template <typename Code>
+HWY_INLINE void prefetch(const Code* codes, std::int64_t count) {
+  constexpr std::int64_t kLine = kLineFloats * sizeof(float) / sizeof(Code);
+  for (std::int64_t i = 0; i < count; i += kLine) __builtin_prefetch(codes + i, 0, 2);
+}
+
+// With few inputs memory is the limit, and weights go from there straight to registers. A tile's
+// rows are `spacing` apart, so that each continues the stream of the tile before: single rows are
+// too short for prefetching to get up to speed.
 template <typename Decoder, int kInputs>
-HWY_NOINLINE void stream_tile(const Product& product, std::int64_t first) {
+HWY_NOINLINE void stream_tile(const Product& product, std::int64_t first, std::int64_t spacing) {
+  using Code = typename Decoder::Code;
   const Weights& weights = product.weights;
-  std::array<const typename Decoder::Code*, kTileRows> codes;
+  std::array<const float*, kInputs> inputs;
+  std::copy_n(product.inputs.begin(), kInputs, inputs.begin());
+  std::array<std::int64_t, kTileRows> rows;
+  std::array<const Code*, kTileRows> codes;
   std::array<Decoder, kTileRows> decoders;
   TileSums<kInputs> sums;
   for (int r = 0; r < kTileRows; ++r) {
-    codes[r] = codes_of<Decoder>(weights, source_row(product, first + r));
+    rows[r] = source_row(product, first + r * spacing);
+    codes[r] = codes_of<Decoder>(weights, rows[r]);
     for (int i = 0; i < kInputs; ++i) sums[i][r] = hn::Zero(Floats());
   }
-  // Rows are too short for the hardware's prefetcher to get up to speed.
-  const std::int64_t next_tile =
-      first + 2 * kTileRows <= product.num_rows ? kTileRows * weights.stride : 0;
   for (std::int64_t run = 0; run < weights.columns; run += kRun) {
     for (int r = 0; r < kTileRows; ++r) {
-      decoders[r].start_run(weights, source_row(product, first + r), run);
+      decoders[r].start_run(weights, rows[r], run);
+      prefetch(codes[r] + run + kStreamLead / sizeof(Code), kRun);
     }
     const std::int64_t end = std::min(run + kRun, weights.columns);
     for (std::int64_t column = run; column < end; column += kLanes) {
       std::array<Vector, kTileRows> decoded;
 #pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) {
-        __builtin_prefetch(codes[r] + column + next_tile);
-        decoded[r] = decoders[r](codes[r] + column);
-      }
-      add_products<kInputs>(decoded, product.inputs.data(), column, sums);
+      for (int r = 0; r < kTileRows; ++r) decoded[r] = decoders[r](codes[r] + column);
+      add_products<kInputs>(decoded, inputs.data(), column, sums);
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kInputs; ++i) {
 #pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) {
-      if (first + r < product.num_rows)
-        product.out[i * product.out_stride + first + r] = total(sums[i][r]);
+      const std::int64_t n = first + r * spacing;
+      if (n < product.num_rows) product.out[i * product.out_stride + n] = total(sums[i][r]);
     }
   }
 }
@@ -156,10 +167,28 @@ HWY_NOINLINE void panel_tile(Panel& panel, int first_row, const float* const* al
   }
 }
 
+// Asks for up to `count` columns of one tile's rows in the panel that comes after `panel`.
+template <typename Decoder>
+HWY_INLINE void prefetch_next_panel(const Product& product, const Panel& panel, std::int64_t first,
+                                    std::int64_t offset, std::int64_t count) {
+  const Weights& weights = product.weights;
+  std::int64_t column = panel.first_column + kPanelColumns;
+  if (column >= weights.columns) {
+    column = 0;
+    first += kPanelRows;
+  }
+  count = std::min({count, kPanelColumns - offset, weights.columns - column - offset});
+  for (int r = 0; r < kTileRows; ++r) {
+    prefetch(codes_of<Decoder>(weights, source_row(product, first + r)) + column + offset, count);
+  }
+}
+
 template <typename Decoder>
 void multiply_panel(const Product& product, std::int64_t first) {
   const Weights& weights = product.weights;
   const int num_inputs = static_cast<int>(product.inputs.size());
+  // Each tile asks for a share of the next panel, so that memory works while the tiles do.
+  const std::int64_t share = 32 * ceil_div(kPanelColumns / 32, ceil_div(num_inputs, kTileInputs));
   Panel panel;
   for (int i = 0; i < num_inputs; ++i) panel.sums[i].fill(hn::Zero(Floats()));
   for (std::int64_t column = 0; column < weights.columns; column += kPanelColumns) {
@@ -170,6 +199,7 @@ void multiply_panel(const Product& product, std::int64_t first) {
     }
     for (int i = 0; i < num_inputs; i += kTileInputs) {
       for (int r = 0; r < kPanelRows; r += kTileRows) {
+        prefetch_next_panel<Decoder>(product, panel, first + r, i / kTileInputs * share, share);
         with_constant<kTileInputs>(std::min(kTileInputs, num_inputs - i), [&]<int kInputs>() {
           panel_tile<kInputs>(panel, r, product.inputs.data(), i);
         });
@@ -193,9 +223,8 @@ void multiply_as(const Product& product) {
     return;
   }
   with_constant<kTileInputs>(std::ssize(product.inputs), [&]<int kInputs>() {
-    for (std::int64_t n = 0; n < product.num_rows; n += kTileRows) {
-      stream_tile<Decoder, kInputs>(product, n);
-    }
+    const std::int64_t tiles = ceil_div(product.num_rows, kTileRows);
+    for (std::int64_t n = 0; n < tiles; ++n) stream_tile<Decoder, kInputs>(product, n, tiles);
   });
 }
 
