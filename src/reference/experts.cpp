@@ -17,6 +17,7 @@ double dot(std::span<const double> a, std::span<const double> b) {
   std::array<double, 8> sums{};
   std::size_t i = 0;
   for (; i + sums.size() <= a.size(); i += sums.size()) {
+#pragma omp simd
     for (std::size_t j = 0; j < sums.size(); ++j) sums[j] += a[i + j] * b[i + j];
   }
   for (; i < a.size(); ++i) sums[0] += a[i] * b[i];

@@ -57,7 +57,7 @@ LayerSpec random_layer(const LayerRecipe& recipe, DType format);
 
 // An expert whose three matrices are zero but for their first entries. For the input (1, 0, ...)
 // its output is (down * activation(gate, up), 0, ...), and since a value that is alone in its
-// group survives quantisation, so it is on the GPU.
+// group survives quantisation, the GPU gets the same.
 struct LoneWeights {
   double gate = 0;
   double up = 0;
