@@ -3,6 +3,8 @@ moefuse_embed_headers(${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp)
 
 target_sources(moefuse PRIVATE
   ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp
+  arguments.cpp
+  backend.cpp
   compiler.cpp
   device.cpp
   disk_cache.cpp
@@ -11,7 +13,12 @@ target_sources(moefuse PRIVATE
   kernel.cpp
   memory.cpp
   nvrtc.cpp
+  pipeline.cpp
+  programs.cpp
+  route.cpp
+  scratch.cpp
   shared_library.cpp
   stream.cpp
+  workspace.cpp
 )
 target_link_libraries(moefuse PRIVATE ${CMAKE_DL_LIBS})

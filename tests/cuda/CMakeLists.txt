@@ -9,6 +9,14 @@ moefuse_add_tests(cuda_test
   device_test.cpp
 )
 
+moefuse_add_tests(cuda_kernels_test
+  compile_test.cpp
+  schedule_test.cpp
+  streams_test.cpp
+  workspace_test.cpp
+)
+target_link_libraries(cuda_kernels_test PRIVATE moefuse_test_support)
+
 # Only where a toolkit of CUDA 12 or later is installed. The library itself needs none.
 find_package(CUDAToolkit 12 QUIET)
 if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)

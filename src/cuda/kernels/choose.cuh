@@ -1,0 +1,173 @@
+// One warp chooses one token's experts. Needs `kRouting`.
+#pragma once
+
+#include "cuda/kernels/numbers.cuh"
+#include "cuda/kernels/warp.cuh"
+#include "math/scores.h"
+
+namespace moefuse::cuda {
+
+constexpr int kTopK = kRouting.top_k;
+constexpr int kNumExperts = kRouting.num_experts;
+constexpr int kExpertsPerLane = ceil_div(kNumExperts, kWarpSize);
+constexpr int kSkipped = -1;
+static_assert(kTopK <= kWarpSize, "lane j holds choice j");
+
+// Keys spread over a warp: entry i of a lane is item `32 * i + lane`.
+template <int kItems>
+struct RankKeys {
+  static constexpr int kPerLane = ceil_div(kItems, kWarpSize);
+
+  static MOEFUSE_INLINE int item(int entry) { return entry * kWarpSize + lane_index(); }
+
+  struct Best {
+    uint32_t key;
+    int item;
+  };
+
+  // Removes the largest key. The lower item wins a tie.
+  MOEFUSE_INLINE Best take_best() {
+    uint32_t largest = math::kExcludedKey;
+#pragma unroll
+    for (const uint32_t key : keys) largest = max(largest, key);
+    largest = __reduce_max_sync(kAllLanes, largest);
+
+    int first = kItems;
+#pragma unroll
+    for (int i = kPerLane - 1; i >= 0; --i) first = keys[i] == largest ? item(i) : first;
+    first = __reduce_min_sync(kAllLanes, first);
+
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) keys[i] = item(i) == first ? math::kExcludedKey : keys[i];
+    return {largest, first};
+  }
+
+  uint32_t keys[kPerLane];
+};
+
+using ExpertKeys = RankKeys<kNumExperts>;
+
+// Turns a token's logits into scores. Softmax has to see the whole row first.
+class Scorer {
+ public:
+  // Entries past the last expert are -infinity.
+  MOEFUSE_INLINE explicit Scorer(const float (&logits)[kExpertsPerLane]) {
+    if constexpr (kRouting.score == ScoreKind::kSoftmax) {
+      float largest = logits[0];
+#pragma unroll
+      for (const float logit : logits) largest = fmaxf(largest, logit);
+      largest_ = math::key_value(__reduce_max_sync(kAllLanes, math::rank_key(largest)));
+      float sum = 0.0F;
+#pragma unroll
+      for (const float logit : logits) sum += math::exp(logit - largest_);
+      sum_ = warp_sum(sum);
+    }
+  }
+
+  MOEFUSE_INLINE float operator()(float logit) const {
+    if constexpr (kRouting.score == ScoreKind::kSigmoid) return math::sigmoid(logit);
+    if constexpr (kRouting.score == ScoreKind::kSqrtSoftplus) return math::sqrt_softplus(logit);
+    return math::exp(logit - largest_) / sum_;
+  }
+
+ private:
+  float largest_ = 0.0F;
+  float sum_ = 1.0F;
+};
+
+MOEFUSE_INLINE void keep_best_groups(ExpertKeys& experts) {
+  constexpr int kGroups = kRouting.num_groups;
+  constexpr int kGroupSize = kNumExperts / kGroups;
+  // Unrolled, a group only looks at the registers that can hold its members.
+  constexpr int kUnroll = kGroups * kRouting.group_top <= 32 ? 32 : 1;
+  const auto group_of = [](int entry) { return ExpertKeys::item(entry) / kGroupSize; };
+
+  RankKeys<kGroups> groups = {};
+#pragma unroll kUnroll
+  for (int group = 0; group < kGroups; ++group) {
+    ExpertKeys members;
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      members.keys[i] = group_of(i) == group ? experts.keys[i] : math::kExcludedKey;
+    }
+    float sum = 0.0F;
+#pragma unroll kUnroll
+    for (int n = 0; n < kRouting.group_top; ++n) sum += math::key_value(members.take_best().key);
+#pragma unroll
+    for (int i = 0; i < groups.kPerLane; ++i) {
+      if (groups.item(i) == group) groups.keys[i] = math::rank_key(sum);
+    }
+  }
+
+  ExpertKeys kept = {};
+#pragma unroll 1
+  for (int n = 0; n < kRouting.top_groups; ++n) {
+    const int group = groups.take_best().item;
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      if (group_of(i) == group) kept.keys[i] = experts.keys[i];
+    }
+  }
+  experts = kept;
+}
+
+// Lane j < k holds the token's choice j.
+struct LaneChoice {
+  int id;
+  float weight;
+};
+
+MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int token) {
+  const auto logit_of = [&](int id) {
+    return load_float(source.logits, kRouting.logits, token, id);
+  };
+  float logits[kExpertsPerLane];
+  float biases[kExpertsPerLane];
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    const int id = ExpertKeys::item(i);
+    logits[i] = id < kNumExperts ? logit_of(id) : math::from_bits(0xFF800000U);
+    biases[i] = kRouting.has_selection_bias && id < kNumExperts ? source.selection_bias[id] : 0.0F;
+  }
+  const Scorer score(logits);
+
+  // Scores saturate and logits do not, so logits rank wherever they give the same order.
+  constexpr bool kRankByLogit = !kRouting.has_selection_bias && kRouting.num_groups == 1;
+  ExpertKeys experts;
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    const uint32_t key = math::rank_key(kRankByLogit ? logits[i] : score(logits[i]) + biases[i]);
+    experts.keys[i] = ExpertKeys::item(i) < kNumExperts ? key : math::kExcludedKey;
+  }
+  if constexpr (kRouting.top_groups < kRouting.num_groups) keep_best_groups(experts);
+
+  int id = 0;
+#pragma unroll 1
+  for (int choice = 0; choice < kTopK; ++choice) {
+    const int best = experts.take_best().item;
+    if (lane_index() == choice) id = best;
+  }
+
+  float weight = lane_index() < kTopK ? score(logit_of(id)) : 0.0F;
+  if constexpr (kRouting.normalize) {
+    weight = math::normalize(weight, warp_sum(weight), kRouting.norm_min, kRouting.norm_eps);
+  }
+  return {id, weight * kRouting.scale};
+}
+
+MOEFUSE_INLINE LaneChoice read_given_choice(const ChoiceSource& source, int token) {
+  if (lane_index() >= kTopK) return {kSkipped, 0.0F};
+  const char* address = address_of(source.ids, source.ids.element, token, lane_index());
+  const int64_t id = source.ids.element == Element::kI64
+                         ? *reinterpret_cast<const int64_t*>(address)
+                         : *reinterpret_cast<const int32_t*>(address);
+  return {id >= 0 && id < kNumExperts ? static_cast<int>(id) : kSkipped,
+          load_float(source.weights, token, lane_index())};
+}
+
+MOEFUSE_INLINE LaneChoice choose(const ChoiceSource& source, int token) {
+  return kRouting.from_logits ? choose_from_logits(source, token)
+                              : read_given_choice(source, token);
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,85 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include "cuda/kernels/sync.cuh"
+
+namespace moefuse::cuda {
+
+// Rows of 128 bytes in the layout that wgmma reads and the tensor memory accelerator writes: the
+// 16-byte pieces of a row are permuted by its number, so that a column spans all the banks.
+template <int kRows>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kRowBytes = 128;
+  static constexpr int kPiecesPerRow = kRowBytes / sizeof(uint4);
+
+  MOEFUSE_INLINE uint4& piece(int row, int index) { return pieces[row][index ^ (row % 8)]; }
+
+  uint4 pieces[kRows][kPiecesPerRow];
+};
+
+// Reads from L2, never L1, and has it fetch the next 128 bytes too, which the next step will want.
+MOEFUSE_INLINE void copy_async(uint4& destination, const void* source) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(&destination)),
+      "l"(source)
+      : "memory");
+}
+
+MOEFUSE_INLINE void copy_async(float& destination, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&destination)),
+               "l"(source)
+               : "memory");
+}
+
+MOEFUSE_INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+struct CachePolicy {
+  uint64_t bits;
+
+  // For data that is read once, so that it does not push the activations out of L2.
+  static MOEFUSE_INLINE CachePolicy streaming() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+
+  static MOEFUSE_INLINE CachePolicy normal() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+};
+
+// The first element of a box in a tensor map of three axes.
+struct BoxOrigin {
+  int byte;
+  int row;
+  int matrix;
+};
+
+// Counts the whole tile's bytes on `barrier`, with zeros for what lies outside the tensor.
+template <int kRows>
+MOEFUSE_INLINE void load_box(SwizzledTile<kRows>& tile, const TensorMapBytes& map, BoxOrigin origin,
+                             Barrier& barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(&tile)),
+      "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.matrix), "r"(barrier.address()),
+      "l"(policy.bits)
+      : "memory");
+}
+
+MOEFUSE_INLINE void prefetch_box(const TensorMapBytes& map, BoxOrigin origin) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(origin.byte), "r"(origin.row), "r"(origin.matrix));
+}
+
+MOEFUSE_INLINE void prefetch_map(const TensorMapBytes& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+MOEFUSE_INLINE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,126 @@
+// Waiting and ordering: within a block, between blocks and between kernels.
+#pragma once
+
+#include "cuda/kernels/params.h"
+
+namespace moefuse::cuda {
+
+MOEFUSE_INLINE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Spins until `is_done()`. After 8 to 13 seconds it traps, so that a fault cannot hang the card.
+template <typename Condition>
+MOEFUSE_INLINE void spin_until(Condition is_done) {
+  if (is_done()) return;
+  const auto ticks = [] {
+    uint32_t value;  // One tick is 2^32 ns.
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(value));
+    return value;
+  };
+  const uint32_t start = ticks();
+  while (!is_done()) {
+    if (ticks() - start > 2) __trap();
+  }
+}
+
+// An mbarrier in shared memory. Arriving releases, and waiting acquires, within the block.
+class Barrier {
+ public:
+  MOEFUSE_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  MOEFUSE_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival for the warp, after every lane's earlier reads and writes.
+  MOEFUSE_INLINE void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) arrive();
+  }
+
+  // The phase also waits for `bytes` from the tensor memory accelerator.
+  MOEFUSE_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's earlier `copy_async` calls have landed.
+  MOEFUSE_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  // Waits until phase number `phase` is complete. Phase -1 is complete from the start.
+  MOEFUSE_INLINE void wait(uint32_t phase) {
+    spin_until([&] {
+      uint32_t done;
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+          "  selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(address()), "r"(phase % 2)
+          : "memory");
+      return done != 0;
+    });
+  }
+
+  MOEFUSE_INLINE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Orders ordinary accesses to shared memory before those of wgmma and of the tensor memory
+// accelerator, which go through the asynchronous proxy.
+MOEFUSE_INLINE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// `__syncthreads` for `kThreads` of the block's threads. Id 0 is taken by `__syncthreads` itself.
+template <int kId, int kThreads>
+MOEFUSE_INLINE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+// Whoever then reads the sum with `load_acquire` sees all the writes that this thread has seen,
+// including those of other warps that it waited for on a `Barrier`.
+MOEFUSE_INLINE void add_release(uint32_t* counter, uint32_t amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+MOEFUSE_INLINE uint32_t load_acquire(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+MOEFUSE_INLINE void wait_for_count(const uint32_t* counter, uint32_t count) {
+  spin_until([&] { return load_acquire(counter) >= count; });
+}
+
+// Lets the stream's next kernel set itself up while this one runs.
+MOEFUSE_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Returns when the stream's earlier kernels are complete and their writes visible. No access to
+// global memory, other than a prefetch, may come before it.
+MOEFUSE_INLINE void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Moves registers between warpgroups. Every warp of the group must call it.
+template <int kRegisters>
+MOEFUSE_INLINE void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MOEFUSE_INLINE void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,119 @@
+// Warpgroup matrix products: D (64 x N) = A (64 x depth) times the transpose of B (N x depth).
+#pragma once
+
+#include "cuda/kernels/copy.cuh"
+#include "cuda/kernels/warp.cuh"
+
+namespace moefuse::cuda {
+
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupRows = 64;
+constexpr int kWarpRows = kWarpgroupRows / kWarpgroupWarps;
+// One instruction takes 32 bytes of each row, so a `SwizzledTile` is four of them deep.
+constexpr int kStepsPerTile = 4;
+
+// Where a thread's values lie. Rows count through the block's warps, which hold 16 each.
+MOEFUSE_INLINE int fragment_row(int lower) {
+  return threadIdx.x / kWarpSize * kWarpRows + quad_index() + 8 * lower;
+}
+MOEFUSE_INLINE int fragment_column(int octet, int odd) {
+  return 8 * octet + 2 * lane_in_quad() + odd;
+}
+
+// One thread's share of D.
+template <int kColumns>
+struct Fragment {
+  static constexpr int kOctets = kColumns / 8;
+
+  MOEFUSE_INLINE float& at(int lower, int octet, int odd) {
+    return values[4 * octet + 2 * lower + odd];
+  }
+
+  // The compiler does not know that wgmma writes registers late. This keeps their uses from
+  // moving ahead of the wait that comes before it.
+  MOEFUSE_INLINE void pin() {
+#pragma unroll
+    for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  }
+
+  float values[kColumns / 2];
+};
+
+// The rows of a `SwizzledTile` from `first_row` on, which is a multiple of 8.
+class SharedOperand {
+ public:
+  template <int kRows>
+  MOEFUSE_INLINE SharedOperand(const SwizzledTile<kRows>& tile, int first_row = 0)
+      : start_(shared_address(tile.pieces[first_row]) / 16) {}
+
+  MOEFUSE_INLINE uint64_t descriptor(int step) const {
+    constexpr uint64_t kSwizzle128 = 1ULL << 62;
+    constexpr uint64_t kEightRowStride = (1024ULL / 16) << 32;
+    return kSwizzle128 | kEightRowStride | (start_ + 2 * step);
+  }
+
+ private:
+  uint32_t start_;
+};
+
+// Orders earlier uses of a fragment's registers before the products that follow.
+MOEFUSE_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+MOEFUSE_INLINE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the latest `kPending` commits.
+template <int kPending = 0>
+MOEFUSE_INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// PTX wants every register named, and each width is an instruction of its own.
+// clang-format off
+#define MOEFUSE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define MOEFUSE_NAMES_16 MOEFUSE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define MOEFUSE_NAMES_32 MOEFUSE_NAMES_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MOEFUSE_NAMES_48 MOEFUSE_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define MOEFUSE_NAMES_64 MOEFUSE_NAMES_48 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MOEFUSE_EIGHT(i) \
+  "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
+  "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
+#define MOEFUSE_VALUES_8 MOEFUSE_EIGHT(0)
+#define MOEFUSE_VALUES_16 MOEFUSE_VALUES_8, MOEFUSE_EIGHT(8)
+#define MOEFUSE_VALUES_32 MOEFUSE_VALUES_16, MOEFUSE_EIGHT(16), MOEFUSE_EIGHT(24)
+#define MOEFUSE_VALUES_48 MOEFUSE_VALUES_32, MOEFUSE_EIGHT(32), MOEFUSE_EIGHT(40)
+#define MOEFUSE_VALUES_64 MOEFUSE_VALUES_48, MOEFUSE_EIGHT(48), MOEFUSE_EIGHT(56)
+
+#define MOEFUSE_WGMMA(name, columns, count, types, operands, flag)                              \
+  MOEFUSE_INLINE void name(Fragment<columns>& d, uint64_t a, uint64_t b, bool accumulate) {     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;"                                  \
+                 "  wgmma.mma_async.sync.aligned.m64n" #columns types                           \
+                 "  {" MOEFUSE_NAMES_##count "}, " operands "; }"                               \
+                 : MOEFUSE_VALUES_##count : "l"(a), "l"(b), "r"(static_cast<int>(accumulate))); \
+  }
+
+MOEFUSE_WGMMA(wgmma_fp8, 16, 8, "k32.f32.e4m3.e4m3", "%8, %9, p, 1, 1", "%10")
+MOEFUSE_WGMMA(wgmma_fp8, 32, 16, "k32.f32.e4m3.e4m3", "%16, %17, p, 1, 1", "%18")
+MOEFUSE_WGMMA(wgmma_fp8, 64, 32, "k32.f32.e4m3.e4m3", "%32, %33, p, 1, 1", "%34")
+MOEFUSE_WGMMA(wgmma_fp8, 96, 48, "k32.f32.e4m3.e4m3", "%48, %49, p, 1, 1", "%50")
+MOEFUSE_WGMMA(wgmma_fp8, 128, 64, "k32.f32.e4m3.e4m3", "%64, %65, p, 1, 1", "%66")
+MOEFUSE_WGMMA(wgmma_bf16, 128, 64, "k16.f32.bf16.bf16", "%64, %65, p, 1, 1, 0, 0", "%66")
+// clang-format on
+
+// Starts one block's product from zero. Its bits are the same at every width and with the operands
+// swapped, which the older warp-level FP8 instruction's are not.
+template <int kColumns>
+MOEFUSE_INLINE void start_fp8_block(Fragment<kColumns>& d, SharedOperand a, SharedOperand b) {
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < kStepsPerTile; ++step) {
+    wgmma_fp8(d, a.descriptor(step), b.descriptor(step), step > 0);
+  }
+  commit_products();
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,43 @@
+// `route` alone, from the caller's logits.
+#include <algorithm>
+#include <tuple>
+
+#include "cuda/arguments.h"
+#include "cuda/backend.h"
+#include "cuda/memo.h"
+#include "cuda/pipeline.h"
+#include "cuda/programs.h"
+
+namespace moefuse::cuda {
+namespace {
+
+// Kernels count tokens in 32 bits.
+constexpr std::int64_t kMaxLaunchTokens = 1 << 30;
+
+const Kernel& route_kernel(int device, const Routing& routing, DType logits, bool has_bias) {
+  static Memo<std::tuple<int, Routing, DType, bool>, Kernel> kernels;
+  return kernels.get({device, routing, logits, has_bias}, [&] {
+    const Program program = routing_program(routing_config(routing, logits, has_bias));
+    return Kernel(device, compile({&program, 1})[0].cubin, "moefuse_route");
+  });
+}
+
+}  // namespace
+
+void route(const Tensor& logits, const Routing& routing,
+           const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream) {
+  const int device = logits.device.index;
+  const Kernel& kernel = route_kernel(device, routing, logits.dtype, selection_bias.has_value());
+  const ContextScope context(device);
+  for (std::int64_t begin = 0; begin < logits.shape[0]; begin += kMaxLaunchTokens) {
+    const std::int64_t end = std::min(begin + kMaxLaunchTokens, logits.shape[0]);
+    const auto rows = [&](const Tensor& tensor) { return matrix_of(tensor.slice(0, begin, end)); };
+    const RouteParams params = {.source = {rows(logits), floats_of(selection_bias), {}, {}},
+                                .ids = rows(choice.ids),
+                                .weights = rows(choice.weights),
+                                .tokens = static_cast<int>(end - begin)};
+    kernel.launch(warp_per_token(params.tokens), &params, stream);
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,67 @@
+#include "cuda/scratch.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include "cuda/device.h"
+
+namespace moefuse::cuda {
+namespace {
+
+constexpr std::size_t kSmallestBuffer = std::size_t{8} << 20;
+// CU_STREAM_PER_THREAD, which names a different stream in each thread.
+constexpr std::uintptr_t kPerThreadStream = 2;
+
+struct StreamScratch {
+  std::mutex mutex;
+  std::shared_ptr<void> buffer;
+  std::size_t bytes = 0;
+  bool is_in_graph = false;
+  // Outgrown buffers that a graph may still replay on, or that could not be freed mid-capture.
+  std::vector<std::shared_ptr<void>> kept;
+
+  void grow(int device, std::size_t needed, bool capturing) {
+    // Doubling bounds what is kept. A buffer that is freed only needs room to stop creeping up.
+    const bool keep = buffer && (is_in_graph || capturing);
+    const std::size_t wanted =
+        std::max({kSmallestBuffer, needed + needed / 8, keep ? 2 * bytes : 0});
+    if (keep) kept.push_back(buffer);
+    // Left empty, and so usable, if the allocation fails.
+    buffer.reset();
+    bytes = 0;
+    is_in_graph = false;
+    buffer = allocate(device, wanted);
+    bytes = wanted;
+  }
+};
+
+StreamScratch& scratch_of(int device, Stream stream) {
+  using Key = std::tuple<int, std::uintptr_t, std::thread::id>;
+  static std::mutex mutex;
+  // Never destroyed: graphs may outlive static destructors.
+  static auto& all = *new std::map<Key, StreamScratch>;
+
+  const auto handle = std::bit_cast<std::uintptr_t>(stream.handle);
+  const std::scoped_lock lock(mutex);
+  return all[{device, handle,
+              handle == kPerThreadStream ? std::this_thread::get_id() : std::thread::id()}];
+}
+
+}  // namespace
+
+ScratchLease::ScratchLease(int device, Stream stream, std::size_t bytes) {
+  StreamScratch& scratch = scratch_of(device, stream);
+  lock_ = std::unique_lock(scratch.mutex);
+  const bool capturing = is_capturing(device, stream);
+  if (bytes > scratch.bytes) scratch.grow(device, bytes, capturing);
+  scratch.is_in_graph |= capturing;
+  data_ = scratch.buffer.get();
+}
+
+}  // namespace moefuse::cuda

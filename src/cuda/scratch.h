@@ -1,0 +1,24 @@
+// Scratch memory: one buffer for each stream, which all the layers that run on it share.
+#pragma once
+
+#include <cstddef>
+#include <mutex>
+
+#include "moefuse/tensor.h"
+
+namespace moefuse::cuda {
+
+// Holds a stream's buffer while one call's kernels are queued, so that another thread's kernels
+// cannot come between them.
+class ScratchLease {
+ public:
+  ScratchLease(int device, Stream stream, std::size_t bytes);
+
+  void* data() const { return data_; }
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+  void* data_;
+};
+
+}  // namespace moefuse::cuda
