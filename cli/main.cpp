@@ -2,10 +2,13 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cctype>
+#include <charconv>
 #include <cstdio>
 #include <exception>
 #include <new>
 
+#include "checkpoint/description.h"
 #include "checkpoint/presets.h"
 #include "cli/commands.h"
 
@@ -14,7 +17,7 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
-constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
+constexpr int kMaxTokens = 1 << 24;
 
 struct Arguments {
   std::string model;
@@ -25,6 +28,21 @@ struct Arguments {
   CheckOptions check;
   BenchOptions bench;
 };
+
+// Left to itself, CLI11 reads 010 as octal, and an empty value as the default.
+CLI::Validator whole_number(int least, int most) {
+  const auto rewrite = [=](std::string& text) -> std::string {
+    const char* const end = text.data() + text.size();
+    int value = 0;
+    const auto [stop, error] = std::from_chars(text.data(), end, value);
+    if (error != std::errc() || stop != end || value < least || value > most) {
+      return fmt::format("expected a whole number from {} to {}, got '{}'", least, most, text);
+    }
+    text = std::to_string(value);
+    return {};
+  };
+  return {rewrite, ""};
+}
 
 CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, const char* summary) {
   CLI::App* command = app.add_subcommand(name, summary);
@@ -37,7 +55,8 @@ CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, con
   command
       ->add_option("--layer", arguments.layer,
                    "The checkpoint's layer, counted from 0 (default: its first MoE layer)")
-      ->type_name("N");
+      ->type_name("N")
+      ->transform(whole_number(0, checkpoint::kMaxLayers - 1));
   return command;
 }
 
@@ -49,16 +68,12 @@ void add_device(CLI::App* command, Arguments& arguments) {
       ->type_name("NAME");
 }
 
-CLI::Validator token_count(std::int64_t least) {
-  return CLI::Range(least, kMaxTokens).description("");
-}
-
 void add_token_list(CLI::App* command, std::vector<std::int64_t>& tokens, const char* help) {
   command->add_option("--tokens", tokens, help)
       ->type_name("T,T,")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(token_count(1));
+      ->transform(whole_number(1, kMaxTokens));
 }
 
 void add_run(CLI::App& app, Arguments& arguments) {
@@ -70,7 +85,7 @@ void add_run(CLI::App& app, Arguments& arguments) {
               "--tokens", arguments.run.tokens,
               fmt::format("Run this many seeded random tokens (default: {})", arguments.run.tokens))
           ->type_name("T")
-          ->check(token_count(0));
+          ->transform(whole_number(0, kMaxTokens));
   command
       ->add_option("--input", arguments.run.input,
                    "A safetensors file with the tensor hidden_states:\n"
@@ -165,17 +180,17 @@ int report(int status, std::string message) {
 }  // namespace moefuse::cli
 
 int main(int argc, char** argv) {
-  using namespace moefuse::cli;
+  namespace cli = moefuse::cli;
   // Through a pipe too, each line of a long run shows when it is ready.
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   try {
-    parse_and_run(argc, argv);
+    cli::parse_and_run(argc, argv);
     return 0;
   } catch (const CLI::ParseError& error) {
-    return report(kBadUsage, std::string(error.what()) + " (see --help)");
+    return cli::report(cli::kBadUsage, std::string(error.what()) + " (see --help)");
   } catch (const std::bad_alloc&) {
-    return report(kFailure, "out of memory");
+    return cli::report(cli::kFailure, "out of memory");
   } catch (const std::exception& error) {
-    return report(kFailure, error.what());
+    return cli::report(cli::kFailure, error.what());
   }
 }
