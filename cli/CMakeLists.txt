@@ -1,4 +1,4 @@
-add_executable(moefuse_cli EXCLUDE_FROM_ALL bench.cpp check.cpp cpu_limits.cpp explain.cpp gpu_limits.cpp main.cpp
+add_executable(moefuse_cli bench.cpp check.cpp cpu_limits.cpp explain.cpp gpu_limits.cpp main.cpp
                            model.cpp run.cpp same_bits.cpp warm.cpp)
 set_target_properties(moefuse_cli PROPERTIES OUTPUT_NAME moefuse
                                              RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
