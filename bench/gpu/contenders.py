@@ -1,0 +1,141 @@
+"""moefuse and its peers, each from BF16 hidden states to BF16 hidden states.
+
+Peers that start from routed tokens get cuBLAS's router GEMM and moefuse's top-k in front.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import moefuse
+from workload import BLOCK, Projection, Workload
+
+# Takes the hidden states and the logit bias.
+Forward = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def routing_of(work: Workload) -> moefuse.Routing:
+    return moefuse.Routing(work.shape.experts, work.shape.top_k, normalize=True)
+
+
+def route(work: Workload, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    return moefuse.route(work.logits(x, bias), routing_of(work))
+
+
+def moefuse_layer(work: Workload, bias: Tensor | None) -> moefuse.Layer:
+    experts = moefuse.Experts(
+        work.gate_up.codes,
+        work.down.codes,
+        gate_up_scale=work.gate_up.scales,
+        down_scale=work.down.scales,
+    )
+    return moefuse.Layer(work.router, routing_of(work), experts, logit_bias=bias)
+
+
+def fused(work: Workload, _max_tokens: int) -> Forward:
+    layers: dict[Tensor | None, moefuse.Layer] = {}
+
+    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
+        if bias not in layers:
+            layers[bias] = moefuse_layer(work, bias)
+        return layers[bias](x)
+
+    return forward
+
+
+def mega_moe(work: Workload, max_tokens: int) -> Forward:
+    import deep_gemm
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        dist.init_process_group(
+            "nccl",
+            store=torch._C._distributed_c10d.HashStore(),
+            rank=0,
+            world_size=1,
+            device_id=torch.device("cuda:0"),
+        )
+    hidden, inner, experts, top_k = work.shape
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(
+        dist.group.WORLD, experts, max_tokens, top_k, hidden, inner
+    )
+    weights = deep_gemm.transform_weights_for_mega_moe_sm90(tuple(work.gate_up), tuple(work.down))
+
+    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
+        from chain import quantize
+
+        ids, scores = route(work, x, bias)
+        quantize(x, buffer.x, buffer.x_sf)
+        buffer.topk_idx[: len(x)] = ids
+        buffer.topk_weights[: len(x)] = scores
+        y = torch.empty_like(x)
+        deep_gemm.fp8_mega_moe(y, *weights, buffer)
+        return y
+
+    return forward
+
+
+def grouped_chain(work: Workload, _max_tokens: int) -> Forward:
+    from chain import run_chain
+
+    return lambda x, bias: run_chain(work, x, *route(work, x, bias))
+
+
+def vllm_triton(work: Workload, _max_tokens: int) -> Forward:
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    config = fp8_w8a8_moe_quant_config(
+        work.gate_up.scales, work.down.scales, block_shape=[BLOCK, BLOCK]
+    )
+
+    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
+        ids, scores = route(work, x, bias)
+        y: Tensor = fused_experts(
+            x, work.gate_up.codes, work.down.codes, scores, ids, quant_config=config
+        )
+        return y
+
+    return forward
+
+
+def transformers_bf16(work: Workload, _max_tokens: int) -> Forward:
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    def widen(projection: Projection) -> Tensor:
+        weights = torch.empty_like(projection.codes, dtype=torch.bfloat16)
+        for expert in range(len(weights)):
+            weights[expert] = projection.values(expert)
+        return weights
+
+    def swiglu(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate) * up
+
+    module = torch.nn.Module()
+    vars(module).update(
+        gate_up_proj=widen(work.gate_up),
+        down_proj=widen(work.down),
+        num_experts=work.shape.experts,
+        has_gate=True,
+        has_bias=False,
+        is_transposed=False,
+        _apply_gate=swiglu,
+    )
+
+    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
+        ids, scores = route(work, x, bias)
+        y: Tensor = grouped_mm_experts_forward(module, x, ids.long(), scores)
+        return y
+
+    return forward
+
+
+CONTENDERS: dict[str, Callable[[Workload, int], Forward]] = {
+    "moefuse": fused,
+    "mega-moe": mega_moe,
+    "deepgemm-chain": grouped_chain,
+    "vllm-triton": vllm_triton,
+    "transformers-bf16": transformers_bf16,
+}

@@ -1,0 +1,93 @@
+"""The measurements. Each runs in a process of its own, and yields its results one by one."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import moefuse
+from contenders import CONTENDERS, moefuse_layer
+from timing import fp8_flops_per_second, graph_us, host_us, read_bytes_per_second
+from workload import SHAPES, Workload, parse_shape
+
+Record = dict[str, Any]
+
+# FP8 activations cost about 4.3%. A contender past this bound computed something else.
+MAX_ERROR = 0.06
+ROUTE_CASES = [
+    moefuse.Routing(128, 8, score="softmax", normalize=True),
+    moefuse.Routing(256, 6, score="sqrt_softplus", normalize=True),
+    moefuse.Routing(256, 8, score="sigmoid", normalize=True),
+]
+
+
+def card() -> Iterator[Record]:
+    yield {
+        "name": torch.cuda.get_device_name(),
+        "bytes_per_second": read_bytes_per_second(),
+        "flops_per_second": fp8_flops_per_second(),
+    }
+
+
+def layers(
+    contender: str, shapes: list[str], batches: list[int], routings: list[str]
+) -> Iterator[Record]:
+    for name in shapes:
+        work = Workload.random(parse_shape(name))
+        forward = CONTENDERS[contender](work, max(batches))
+        for routing in routings:
+            bias = work.logit_bias(routing)
+            for tokens in batches:
+                inputs = work.inputs(tokens)
+                error = work.error(inputs[0], forward(inputs[0], bias), bias)
+                if not error < MAX_ERROR:
+                    raise ArithmeticError(f"{error:.1%} off on {name} at {tokens} tokens")
+                yield {
+                    "contender": contender,
+                    "shape": name,
+                    "routing": routing,
+                    "tokens": tokens,
+                    "us": graph_us([partial(forward, x, bias) for x in inputs]),
+                    "error": error,
+                    "experts_touched": work.experts_touched(inputs, bias),
+                }
+        del work, forward
+        torch.cuda.empty_cache()
+
+
+def route_alone() -> Iterator[Record]:
+    for routing in ROUTE_CASES:
+        score, experts, top_k = routing.score, routing.num_experts, routing.top_k
+        bias = None if score == "softmax" else 0.01 * torch.randn(experts, device="cuda")
+        for tokens in (1, 512, 4096, 16384):
+            logits = torch.randn(tokens, experts, device="cuda")
+            us = graph_us([partial(moefuse.route, logits, routing, bias)] * 16)
+            yield {"score": score, "experts": experts, "top_k": top_k, "tokens": tokens, "us": us}
+
+
+def overheads() -> Iterator[Record]:
+    """The host's time for an eager call, and the device memory that the library takes."""
+    work = Workload.random(SHAPES["qwen3-30b"])
+    hidden, inner, _, top_k = work.shape
+    layer = moefuse_layer(work, None)
+    layer.route(work.inputs(1)[0])
+
+    def outside_pytorch() -> int:
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+    for tokens in (1, 8, 64, 512, 4096, 16384):
+        x = work.inputs(tokens)[0]
+        # A new stream has no workspace yet.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            before = outside_pytorch()
+            us = host_us(partial(layer, x))
+            torch.cuda.synchronize()
+        yield {
+            "tokens": tokens,
+            "host_us": us,
+            "workspace_bytes": outside_pytorch() - before,
+            "workspace_bound": 3 * tokens * top_k * (hidden + inner) + 16_000_000,
+        }

@@ -1,0 +1,145 @@
+"""The results as Markdown tables and as a chart."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from measure import Record
+from workload import parse_shape
+
+LAUNCH_US = 1.5
+# Figures from an earlier run on the same model of card, which stand wherever they are better.
+RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
+
+
+@dataclass
+class Cell:
+    shape: str
+    routing: str
+    tokens: int
+    us: float
+    floor_us: float
+    # By name. "recorded" is the best peer of the earlier run.
+    peers: dict[str, float]
+
+    @property
+    def best_peer_us(self) -> float:
+        return min(self.peers.values(), default=float("nan"))
+
+    @property
+    def flops(self) -> int:
+        shape = parse_shape(self.shape)
+        return 2 * self.tokens * shape.top_k * shape.expert_weights
+
+
+def cells(results: Record) -> list[Cell]:
+    card = results["card"]
+    recorded = RECORDED.get(card["name"], {})
+    bandwidth, rate = (
+        max(card[limit], recorded.get(limit, 0))
+        for limit in ("bytes_per_second", "flops_per_second")
+    )
+    found: dict[tuple[str, str, int], Cell] = {}
+    for record in sorted(results["layers"], key=lambda record: record["contender"] != "moefuse"):
+        key = record["shape"], record["routing"], record["tokens"]
+        if record["contender"] == "moefuse":
+            cell = found[key] = Cell(*key, record["us"], 0, {})
+            weight_bytes = record["experts_touched"] * parse_shape(cell.shape).expert_weights
+            cell.floor_us = max(LAUNCH_US + weight_bytes / bandwidth * 1e6, cell.flops / rate * 1e6)
+            earlier = recorded.get("best_peer_us", {}).get(cell.shape, {}).get(str(cell.tokens))
+            if earlier and cell.routing == "uniform":
+                cell.peers["recorded"] = earlier
+        elif key in found:
+            found[key].peers[record["contender"]] = record["us"]
+    return list(found.values())
+
+
+def microseconds(us: float | None) -> str:
+    return "" if us is None else f"{us:.1f}" if us < 200 else f"{us:.0f}"
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return f"{title}\n\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def layer_table(routing: str, rows: list[Cell]) -> str:
+    peers = list(dict.fromkeys(name for cell in rows for name in cell.peers))
+    return table(
+        f"The layer with {routing} routing, in microseconds",
+        ["Shape", "T", "moefuse", *peers, "Speed-up", "Floor", "Share", "TFLOP/s"],
+        (
+            [
+                cell.shape,
+                cell.tokens,
+                microseconds(cell.us),
+                *(microseconds(cell.peers.get(name)) for name in peers),
+                f"{cell.best_peer_us / cell.us:.2f}x" if cell.peers else "",
+                microseconds(cell.floor_us),
+                f"{cell.floor_us / cell.us:.0%}",
+                f"{cell.flops / cell.us / 1e6:.0f}",
+            ]
+            for cell in rows
+        ),
+    )
+
+
+def tables(results: Record) -> str:
+    card = results["card"]
+    found = cells(results)
+    parts = [
+        f"{card['name']}: reads {card['bytes_per_second'] / 1e12:.2f} TB/s, "
+        f"multiplies FP8 at {card['flops_per_second'] / 1e12:.0f} TFLOP/s",
+        *(f"{name} did not finish: {reason}" for name, reason in results["not_run"].items()),
+        *(
+            layer_table(routing, [cell for cell in found if cell.routing == routing])
+            for routing in dict.fromkeys(cell.routing for cell in found)
+        ),
+        table(
+            "route alone, in microseconds",
+            ["Score", "E", "k", "T", "Time"],
+            (
+                [row["score"], row["experts"], row["top_k"], row["tokens"], f"{row['us']:.2f}"]
+                for row in results["route"]
+            ),
+        ),
+        table(
+            "An eager call from Python, on the qwen3-30b shape",
+            ["T", "Host, us", "Workspace, MB", "Its bound, MB"],
+            (
+                [
+                    row["tokens"],
+                    microseconds(row["host_us"]),
+                    row["workspace_bytes"] // 10**6,
+                    row["workspace_bound"] // 10**6,
+                ]
+                for row in results["overheads"]
+            ),
+        ),
+    ]
+    return "\n\n".join(parts)
+
+
+def draw_chart(results: Record, path: Path) -> None:
+    found = [cell for cell in cells(results) if cell.routing == "uniform"]
+    shapes = list(dict.fromkeys(cell.shape for cell in found))
+    if not shapes:
+        return
+    figure = Figure(figsize=(3 * len(shapes), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
+    for panel, shape in zip(panels, shapes, strict=True):
+        rows = [cell for cell in found if cell.shape == shape]
+        ours = [100 * cell.floor_us / cell.us for cell in rows]
+        theirs = [100 * cell.floor_us / cell.best_peer_us for cell in rows]
+        panel.bar([i - 0.2 for i in range(len(rows))], ours, 0.4, color="#1f6feb")
+        panel.bar([i + 0.2 for i in range(len(rows))], theirs, 0.4, color="#b0b7c0")
+        panel.set_xticks(range(len(rows)), [str(cell.tokens) for cell in rows], fontsize=8)
+        panel.set(title=shape, xlabel="tokens", ylim=(0, 100))
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("% of the hardware's limit")
+    figure.suptitle(f"One FP8 MoE layer on an {results['card']['name']}")
+    figure.legend(["moefuse", "fastest peer"], loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,64 @@
+"""Times on the device, and the card's own limits."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+REPLAYS = 7
+# Long products run the card into its power limit. A rest gives every figure the same start.
+REST_SECONDS = 0.25
+
+
+def graph_us(calls: Sequence[Callable[[], object]]) -> float:
+    """The median time of one call, over replays of a CUDA graph that holds them all."""
+    calls[0]()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for call in calls:
+        call()
+    graph.capture_end()
+
+    def replay(times: int) -> list[float]:
+        # The first replay is not timed, so the others are queued behind a busy card.
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(times + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        torch.cuda.synchronize()
+        return [marks[i].elapsed_time(marks[i + 1]) * 1e3 for i in range(times)]
+
+    if replay(1)[0] > 500:
+        time.sleep(REST_SECONDS)
+    return statistics.median(replay(REPLAYS)) / len(calls)
+
+
+def host_us(call: Callable[[], object]) -> float:
+    """The median time that one call keeps the host, in bursts too short to fill the queue."""
+    call()
+    bursts = []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        bursts.append((time.perf_counter() - start) / 100 * 1e6)
+    return statistics.median(bursts)
+
+
+def read_bytes_per_second() -> float:
+    data = torch.rand(1 << 30, device="cuda")
+    return data.nbytes / graph_us([data.sum]) * 1e6
+
+
+def fp8_flops_per_second() -> float:
+    side = 8192
+    a, b = torch.randn(2, side, side, device="cuda").to(torch.float8_e4m3fn)
+    one = torch.ones((), device="cuda")
+    product = partial(
+        torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
+    return 2 * side**3 / graph_us([product]) * 1e6
