@@ -32,10 +32,10 @@ demo: configure
 	@$(RUN) build/moefuse bench qwen3-30b --tokens 8
 	@$(RUN) build/moefuse check qwen3-30b --tokens 8
 
-test: CTEST_PRESET := dev
-test-full: CTEST_PRESET := full
+test: CTEST_OPTIONS := --preset dev --parallel $(JOBS)
+test-full: CTEST_OPTIONS := --preset full
 test test-full: build $(VENV)/.installed-test
-	$(RUN) ctest --preset $(CTEST_PRESET)
+	$(RUN) ctest $(CTEST_OPTIONS)
 	$(RUN) $(PYTHON) -m pytest
 
 bench-gpu: configure $(VENV)/.installed-bench
@@ -59,7 +59,7 @@ format: lint-tools
 
 configure: $(VENV)/.installed-build
 	@cmake --list-presets >/dev/null 2>&1 || $(PIP_INSTALL) 'cmake>=3.24'
-	cmake --preset dev --log-level=WARNING -DPython_EXECUTABLE="$(PYTHON)"
+	cmake --preset dev -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
 
 build-packages:
 	@tools/apt-install.sh $(BUILD_PACKAGES)

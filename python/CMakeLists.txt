@@ -30,7 +30,10 @@ function(bundle file)
     COMMAND ${CMAKE_COMMAND} -E copy_if_different ${file} ${package}/lib)
 endfunction()
 
-set_property(TARGET moefuse_cli APPEND PROPERTY BUILD_RPATH $ORIGIN)
+# The build path of an installed target is padded with an empty entry, which means the working
+# directory, so the command gets its final path at once.
+set_target_properties(moefuse_cli PROPERTIES
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
 bundle($<TARGET_FILE:moefuse_cli>)
 
 # A distribution's shared libraries travel with the package, since another machine may lack them.
