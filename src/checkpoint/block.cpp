@@ -1,6 +1,7 @@
 #include "checkpoint/block.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

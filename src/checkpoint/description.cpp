@@ -1,6 +1,7 @@
 #include "checkpoint/description.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <string>

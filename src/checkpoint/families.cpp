@@ -1,6 +1,7 @@
 #include "checkpoint/families.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <string>

@@ -1,6 +1,7 @@
 #include "moefuse/tensor.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <functional>

@@ -1,5 +1,6 @@
 // Loading and launching kernels, and the tensor maps that they take.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <map>
 #include <mutex>

@@ -1,6 +1,7 @@
 #include "checkpoint/small_model.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <fstream>
