@@ -23,6 +23,23 @@ struct Choice {
   Tensor weights = {};
 };
 
+/// What one call of a layer may read and write beside `x` and `out`, on the layer's device.
+struct Extras {
+  /// [T, router width]. F32, F16 or BF16. The router reads this in place of `x`.
+  std::optional<Tensor> router_input = {};
+  /// [T], I32 or I64: rows of `expert_table`. A token outside the table gets no routed expert.
+  std::optional<Tensor> token_ids = {};
+  /// [T], I32 or I64: rows of `selection_bias`, or row 0 without this. A token outside the bias
+  /// gets no routed expert.
+  std::optional<Tensor> bias_rows = {};
+  /// [T, k], I32 or I64: ids to use in place of the router's choice. The router still weighs them.
+  std::optional<Tensor> replay = {};
+  /// Receives the ids and weights that were used. A skipped slot has id -1 and weight 0.
+  std::optional<Choice> record = {};
+  /// [routing.num_experts], I64. Each expert's entry grows by the slots that went to it.
+  std::optional<Tensor> counts = {};
+};
+
 /// Fills `choice` from `logits` ([T, E]; F32, F16 or BF16) and `selection_bias` ([E], F32).
 void route(const Tensor& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream = {});
@@ -33,7 +50,7 @@ class Experts {
   explicit Experts(ExpertsSpec spec);
 
   /// `x` and `out` are [T, H], both F32, F16 or BF16, and `out` may be `x`. Ids may repeat, and
-  /// one outside `[0, E)` adds nothing.
+  /// one outside `[0, E + identity_experts)` adds nothing.
   void operator()(const Tensor& x, const Choice& choice, const Tensor& out,
                   Stream stream = {}) const;
 
@@ -55,10 +72,13 @@ class Layer {
                                std::optional<int> layer = std::nullopt, Device device = {});
 
   /// `x` and `out` are [T, H], both F32, F16 or BF16, and `out` may be `x`.
-  void operator()(const Tensor& x, const Tensor& out, Stream stream = {}) const;
+  void operator()(const Tensor& x, const Tensor& out, Stream stream = {},
+                  const Extras& extras = {}) const;
 
-  /// The router alone: the choice that `operator()` makes for `x`, to the bit.
-  void route(const Tensor& x, const Choice& choice, Stream stream = {}) const;
+  /// The router alone: the choice that `operator()` makes for `x` and `extras`, to the bit.
+  /// `choice` takes the place of `extras.record`.
+  void route(const Tensor& x, const Choice& choice, Stream stream = {},
+             const Extras& extras = {}) const;
 
   /// Compiles and loads the kernels for inputs of `dtype`, which the first call does otherwise.
   void warm(DType dtype = DType::kBF16) const;

@@ -13,7 +13,7 @@ namespace moefuse {
 
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
-/// FP8 weights have one scale for each square block of this side.
+/// The side of the usual square block of FP8 weights that share a scale.
 inline constexpr int kScaleBlock = 128;
 
 enum class Score : std::uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
@@ -40,12 +40,24 @@ struct Routing {
   bool operator==(const Routing&) const = default;
 };
 
-enum class ActivationKind : std::uint8_t { kSwiGlu };
+enum class ActivationKind : std::uint8_t {
+  /// `g * sigmoid(alpha * g) * (u + up_bias)`, with `g = min(gate, clamp)` and
+  /// `u = clip(up, -clamp, clamp)`.
+  kSwiGlu,
+  /// `gelu(gate) * up`, with the exact GELU.
+  kGeGlu,
+  /// The same with GELU's tanh approximation.
+  kGeGluTanh,
+  /// `max(up, 0)^2`. The experts have no gate rows.
+  kRelu2,
+  /// `cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`, where `cap(v, c) = c * tanh(v / c)`,
+  /// or `v` without a cap.
+  kSitu,
+};
 
 std::string to_string(ActivationKind kind);
 
-/// `g * sigmoid(alpha * g) * (u + up_bias)`, with `g = min(gate, clamp)` and
-/// `u = clip(up, -clamp, clamp)`. The defaults are plain SwiGLU.
+/// The defaults are plain SwiGLU. Fields that the kind's formula lacks must keep theirs.
 struct Activation {
   ActivationKind kind = ActivationKind::kSwiGlu;
   float alpha = 1.0F;
@@ -53,49 +65,79 @@ struct Activation {
   std::optional<float> clamp = {};
   /// Bounds `gate * sigmoid(alpha * gate)` from above, in place of `gate`.
   bool clamp_after = false;
+  std::optional<float> gate_cap = {};
+  std::optional<float> up_cap = {};
 
-  /// "swiglu", or "swigluoai": alpha 1.702, up_bias 1 and clamp 7.
+  /// "swiglu", "swigluoai" (alpha 1.702, up_bias 1 and clamp 7), "geglu", "geglu_tanh", "relu2" or
+  /// "situ" (caps of 4 and 25).
   static Activation named(std::string_view name);
+  bool has_gate() const { return kind != ActivationKind::kRelu2; }
   bool operator==(const Activation&) const = default;
 };
 
 /// The experts' weights are borrowed: an update in place takes effect on the next call.
+///
+/// F32, F16 and BF16 weights may be `transposed()` views. FP8 and 4-bit weights have scales, and a
+/// 4-bit tensor's last axis is half as long as is written here.
 struct ExpertsSpec {
-  /// [E, 2I, H], gate rows first. F32, F16, BF16 or FP8.
+  /// [E, 2I, H], gate rows first. [E, I, H] if the activation has no gate.
   Tensor gate_up = {};
   /// [E, H, I], of the same dtype.
   Tensor down = {};
   Activation activation = {};
-  /// FP8 only, F32 multipliers: [E, 2 * ceil(I/128), ceil(H/128)], gate blocks first.
+  /// Multipliers for blocks of R rows by C columns, in F32, F16, BF16 or E8M0:
+  /// [E, 2 * ceil(I/R), ceil(H/C)], gate blocks first. The shape tells the block: R is 1, 32, 128
+  /// or all rows, and C is 32, 128 or all columns. [E, 1, ...] serves gate and up alike.
   std::optional<Tensor> gate_up_scale = {};
-  /// FP8 only: [E, ceil(H/128), ceil(I/128)].
+  /// [E, ceil(H/R), ceil(I/C)].
   std::optional<Tensor> down_scale = {};
-  /// [E, 2I], F32, F16 or BF16.
+  /// One for each row of `gate_up`: [E, 2I]. F32, F16 or BF16.
   std::optional<Tensor> gate_up_bias = {};
   /// [E, H], added before the routing weight.
   std::optional<Tensor> down_bias = {};
   /// Keeps activations at 16 bits or more with quantised weights.
   bool precise = false;
+  /// Gate and up rows alternate, gate first, and so do their biases and their scales, which must
+  /// then be for single rows or for all.
+  bool interleaved = false;
+  /// A slot adds `expert(weight * x)` in place of `weight * expert(x)`.
+  bool weight_on_input = false;
+  /// This many ids, from E on, stand for experts that return their input.
+  int identity_experts = 0;
 
+  /// E, which leaves out the identity experts.
   int num_experts() const { return static_cast<int>(gate_up.shape[0]); }
-  int hidden_width() const { return static_cast<int>(gate_up.shape[2]); }
-  int expert_width() const { return static_cast<int>(down.shape[2]); }
+  int hidden_width() const {
+    return static_cast<int>(gate_up.shape[2]) * values_per_element(gate_up.dtype);
+  }
+  int expert_width() const {
+    return static_cast<int>(down.shape[2]) * values_per_element(down.dtype);
+  }
   /// The same experts with every tensor on `target`.
   ExpertsSpec to(Device target) const;
 };
 
+/// Here E is `routing.num_experts`, which counts the identity experts too.
 struct LayerSpec {
-  /// [E, H]. F32, F16 or BF16.
+  /// [E, H]. F32, F16 or BF16. With another width than H, calls need `Extras::router_input`.
   Tensor router_weight = {};
   Routing routing = {};
   ExpertsSpec experts = {};
-  /// [E], F32. Added to the scores for ranking alone.
+  /// [E], F32. Added to the scores for ranking alone. Of [B, E], `Extras::bias_rows` picks a row.
   std::optional<Tensor> selection_bias = {};
   /// [E]. F32, F16 or BF16.
   std::optional<Tensor> logit_bias = {};
-  /// One expert (E = 1) of its own width, which every token gets with weight 1.
+  /// One expert (E = 1) of its own width, activation and format, which every token gets.
   std::optional<ExpertsSpec> shared = {};
+  /// [1, H]. The shared expert's weight is `sigmoid(x @ shared_gate.T)`, or 1 without this.
+  std::optional<Tensor> shared_gate = {};
+  /// [E]. F32, F16 or BF16. Multiplies each expert's routing weight, last of all.
+  std::optional<Tensor> expert_scale = {};
+  /// [V, k], I32 or I64. A token's experts are the row that `Extras::token_ids` names, and the
+  /// router only weighs them.
+  std::optional<Tensor> expert_table = {};
 
+  int router_width() const { return static_cast<int>(router_weight.shape[1]); }
   /// The same layer with every tensor on `target`.
   LayerSpec to(Device target) const;
 };

@@ -10,10 +10,27 @@
 
 namespace moefuse {
 
-enum class DType : std::uint8_t { kF32, kF16, kBF16, kF8E4M3, kI32, kI64 };
+enum class DType : std::uint8_t {
+  kF32,
+  kF16,
+  kBF16,
+  kF8E4M3,
+  kI32,
+  kI64,
+  /// A scale of `2^(byte - 127)`. 255 is NaN.
+  kF8E8M0,
+  /// Two e2m1 values in a byte, the low nibble first: the weights of MXFP4.
+  kF4E2M1x2,
+  /// Two integers in a byte, the low nibble first, each stored as `value + 8`.
+  kI4x2,
+};
 
 /// Bytes in one element.
 std::int64_t size_of(DType dtype);
+/// Values in one element. Shapes and strides count elements.
+constexpr int values_per_element(DType dtype) {
+  return dtype == DType::kF4E2M1x2 || dtype == DType::kI4x2 ? 2 : 1;
+}
 /// PyTorch's name for the type, such as "bfloat16".
 std::string to_string(DType dtype);
 
@@ -90,7 +107,10 @@ struct Tensor {
   Tensor slice(int axis, std::int64_t begin, std::int64_t end) const;
   /// Entry `index` of the first axis, with that axis removed.
   Tensor operator[](std::int64_t index) const;
-  /// This view if it is on `target` already, or else a packed copy there.
+  /// The view with the last two axes exchanged.
+  Tensor transposed() const;
+  /// This view if it is on `target` already, or else a packed copy there. The copy of a transposed
+  /// view is a transposed view.
   Tensor to(Device target) const;
 };
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import astuple
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from moefuse._frameworks import direct
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
-from moefuse._tensors import blame, borrow, empty_choice, output_for, run
+from moefuse._tensors import blame, borrow, empty_choice, output_for, require_writable, run
 
 # A PyTorch, NumPy, JAX or CuPy tensor.
 Array = TypeVar("Array")
@@ -29,9 +29,14 @@ def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[
 class Experts:
     """The experts and their weighted sum, for callers that do their own routing.
 
-    `gate_up` is [E, 2I, H] with the gate rows first, and `down` is [E, H, I]. FP8 weights have
-    float32 scales for blocks of 128 x 128. All are borrowed: an update in place takes effect on the
-    next call. `precise` keeps activations at 16 bits or more with quantised weights.
+    `gate_up` is [E, 2I, H] with the gate rows first, and `down` is [E, H, I]. Unquantised weights
+    may be transposed views. Quantised ones have scales, whose shape tells their blocks; uint8
+    scales are E8M0. All are borrowed: an update in place takes effect on the next call. `precise`
+    keeps activations at 16 bits or more with quantised weights.
+
+    `format` names 4-bit weights, packed along the last axis into uint8, int8 or int32. With
+    `interleaved`, gate and up rows alternate. With `weight_on_input`, a slot adds
+    `expert(weight * x)`. The `identity_experts` ids from E on add `weight * x`.
     """
 
     def __init__(
@@ -44,9 +49,15 @@ class Experts:
         gate_up_bias: Any = None,
         down_bias: Any = None,
         precise: bool = False,
+        *,
+        format: Literal["mxfp4", "int4"] | None = None,
+        interleaved: bool = False,
+        weight_on_input: bool = False,
+        identity_experts: int = 0,
     ) -> None:
         _require("activation", activation, Activation)
         self._spec = (
+            format,
             borrow("gate_up", gate_up),
             borrow("down", down),
             *astuple(activation),
@@ -55,13 +66,16 @@ class Experts:
             borrow("gate_up_bias", gate_up_bias),
             borrow("down_bias", down_bias),
             precise,
+            interleaved,
+            weight_on_input,
+            identity_experts,
         )
         self._call = native.make_experts(*self._spec)
 
     def __call__(self, x: Array, ids: Any, weights: Any, out: Array | None = None) -> Array:
         """`x` is [T, H], and `out` may be `x`. `ids` and `weights` are [T, k].
 
-        Ids may repeat, and one outside [0, E) adds nothing.
+        Ids may repeat, and one outside [0, E + identity_experts) adds nothing.
         """
         result: Array = output_for(x, out)
         run(self._call, x=x, ids=ids, weights=weights, out=result)
@@ -72,7 +86,9 @@ class Layer:
     """Router, experts and combine.
 
     `router_weight` is [E, H], and the biases are [E]. `shared` is one expert (E = 1) that every
-    token gets with weight 1. All weights are borrowed.
+    token gets, with weight 1 or `sigmoid(x @ shared_gate.T)` for a `shared_gate` of [1, H].
+    `expert_scale` ([E]) multiplies the routing weights. `expert_table` ([V, k]) gives each token id
+    its experts. All weights are borrowed.
     """
 
     def __init__(
@@ -83,6 +99,10 @@ class Layer:
         selection_bias: Any = None,
         logit_bias: Any = None,
         shared: Experts | None = None,
+        *,
+        shared_gate: Any = None,
+        expert_scale: Any = None,
+        expert_table: Any = None,
     ) -> None:
         _require("routing", routing, Routing)
         _require("experts", experts, Experts)
@@ -95,7 +115,10 @@ class Layer:
                 *experts._spec,
                 borrow("selection_bias", selection_bias),
                 borrow("logit_bias", logit_bias),
-                *([None] if shared is None else shared._spec),
+                *([False] if shared is None else [True, *shared._spec]),
+                borrow("shared_gate", shared_gate),
+                borrow("expert_scale", expert_scale),
+                borrow("expert_table", expert_table),
             )
         )
 
@@ -122,8 +145,32 @@ class Layer:
         loaded._bind(native.load_layer(os.fsencode(folder), layer, str(device)))
         return loaded
 
-    def __call__(self, x: Array, out: Array | None = None) -> Array:
-        """`x` is [T, H] in bfloat16, float16 or float32, and `out` may be `x`."""
+    def __call__(
+        self,
+        x: Array,
+        out: Array | None = None,
+        *,
+        router_input: Any = None,
+        token_ids: Any = None,
+        bias_rows: Any = None,
+        replay: Any = None,
+        record: tuple[Any, Any] | None = None,
+        counts: Any = None,
+    ) -> Array:
+        """`x` is [T, H] in bfloat16, float16 or float32, and `out` may be `x`.
+
+        The router reads `router_input` in place of `x`. `token_ids` and `bias_rows` ([T]) pick each
+        token's row of `expert_table` and of a `selection_bias` of [B, E]. `replay` ([T, k]) gives
+        the ids to use, which the router still weighs. `record` is a pair of int32 and float32
+        tensors ([T, k]) that receive the ids and weights. `counts` ([E], int64) grows by the slots
+        that each expert got.
+        """
+        if not (router_input is token_ids is bias_rows is replay is record is counts is None):
+            extras = _extras(router_input, token_ids, bias_rows, replay, record, counts)
+            written: Array = output_for(x, out)
+            run(self._call, x=x, out=written, **extras)
+            return written
+
         # Decoding makes this call for every layer and token, so PyTorch's case comes first.
         empty_like = direct.get(type(x))
         if empty_like is not None and (out is None or type(out) in direct):
@@ -138,10 +185,20 @@ class Layer:
             run(self._call, x=x, out=result)
         return result
 
-    def route(self, x: Array) -> tuple[Array, Array]:
-        """The ids and weights that a call uses for `x`, to the bit."""
+    def route(
+        self,
+        x: Array,
+        *,
+        router_input: Any = None,
+        token_ids: Any = None,
+        bias_rows: Any = None,
+        replay: Any = None,
+        counts: Any = None,
+    ) -> tuple[Array, Array]:
+        """The ids and weights that a call with the same arguments uses, to the bit."""
+        extras = _extras(router_input, token_ids, bias_rows, replay, None, counts)
         ids, weights = empty_choice("x", x, self._top_k)
-        run(self._route, x=x, ids=ids, weights=weights)
+        run(self._route, x=x, ids=ids, weights=weights, **extras)
         return ids, weights
 
     def _bind(self, member: Callable[[str], Any]) -> None:
@@ -153,6 +210,22 @@ class Layer:
 @lru_cache
 def _router(routing: Routing) -> Any:
     return native.make_route(*astuple(routing))
+
+
+def _extras(
+    router_input: Any, token_ids: Any, bias_rows: Any, replay: Any, record: Any, counts: Any
+) -> dict[str, Any]:
+    """By the names that errors use, in the order that the library reads them."""
+    if record is None:
+        record = (None, None)
+    elif not isinstance(record, tuple | list) or [part is None for part in record] != [False] * 2:
+        raise ValueError(f"record: expected a pair of tensors, got {type(record).__name__}")
+    outputs = {"record.ids": record[0], "record.weights": record[1], "counts": counts}
+    for name, tensor in outputs.items():
+        if tensor is not None:
+            require_writable(name, tensor)
+    inputs = {"router_input": router_input, "token_ids": token_ids, "bias_rows": bias_rows}
+    return {**inputs, "replay": replay, **outputs}
 
 
 def _require(name: str, value: object, kind: type) -> None:

@@ -39,6 +39,10 @@ class Activation:
     Arguments that are left out follow the name: `alpha=1.0, up_bias=0.0, clamp=None` for "swiglu",
     and `alpha=1.702, up_bias=1.0, clamp=7.0` for "swigluoai". With `clamp_after`, the upper bound
     applies to `gate * sigmoid(alpha * gate)` in place of `gate`.
+
+    The other names take none of those. "geglu" and "geglu_tanh" are `gelu(gate) * up`, and "relu2"
+    is `max(up, 0) ** 2` without a gate. "situ" is `cap(gate) * sigmoid(gate) * cap(up)`, where
+    `cap(v) = c * tanh(v / c)` for `gate_cap=4.0` and `up_cap=25.0`.
     """
 
     name: str
@@ -46,6 +50,8 @@ class Activation:
     up_bias: float
     clamp: float | None
     clamp_after: bool
+    gate_cap: float | None
+    up_cap: float | None
 
     def __init__(
         self,
@@ -54,9 +60,13 @@ class Activation:
         up_bias: float | EllipsisType = ...,
         clamp: float | EllipsisType | None = ...,
         clamp_after: bool | EllipsisType = ...,
+        *,
+        gate_cap: float | EllipsisType | None = ...,
+        up_cap: float | EllipsisType | None = ...,
     ) -> None:
         defaults = json.loads(native.activation_defaults(name), parse_int=float)
         given = {"alpha": alpha, "up_bias": up_bias, "clamp": clamp, "clamp_after": clamp_after}
+        given |= {"gate_cap": gate_cap, "up_cap": up_cap}
         object.__setattr__(self, "name", name)
         for field, value in given.items():
             object.__setattr__(self, field, defaults[field] if value is ... else value)

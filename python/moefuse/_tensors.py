@@ -23,9 +23,14 @@ def output_for(x: Any, out: Any) -> Any:
     """`out` if it can be written, or without one a new tensor like `x`."""
     if out is None:
         return framework_of(x, "x").empty_like(x)
-    if not framework_of(out, "out").can_write(out):
-        raise ValueError(f"out: expected a writable tensor, got a read-only {type(out).__name__}")
+    require_writable("out", out)
     return out
+
+
+def require_writable(name: str, tensor: Any) -> None:
+    if not framework_of(tensor, name).can_write(tensor):
+        kind = type(tensor).__name__
+        raise ValueError(f"{name}: expected a writable tensor, got a read-only {kind}")
 
 
 def empty_choice(name: str, tokens: Any, top_k: int) -> tuple[Any, Any]:

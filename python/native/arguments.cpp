@@ -51,6 +51,12 @@ std::string describe(const TVMFFIAny& value) {
   fail("{}: expected {}, got {}", name, expected, describe(value));
 }
 
+Tensor owning(TVMFFIObjectHandle object, Tensor view) {
+  TVMFFIObjectIncRef(object);
+  view.owner = std::shared_ptr<void>(object, TVMFFIObjectDecRef);
+  return view;
+}
+
 }  // namespace
 
 const TVMFFIAny& Arguments::next(std::string_view name) {
@@ -106,10 +112,19 @@ const DLTensor& Arguments::tensor(std::string_view name) {
 
 Tensor Arguments::weight(std::string_view name) {
   TVMFFIObjectHandle object = tensor_object(name);
-  Tensor weight = view_of(*TVMFFITensorGetDLTensorPtr(object), name);
-  TVMFFIObjectIncRef(object);
-  weight.owner = std::shared_ptr<void>(object, TVMFFIObjectDecRef);
-  return weight;
+  return owning(object, view_of(*TVMFFITensorGetDLTensorPtr(object), name));
+}
+
+Tensor Arguments::packed_weight(std::string_view name, DType dtype) {
+  TVMFFIObjectHandle object = tensor_object(name);
+  return owning(object, packed_view_of(*TVMFFITensorGetDLTensorPtr(object), name, dtype));
+}
+
+Tensor Arguments::scales(std::string_view name) {
+  TVMFFIObjectHandle object = tensor_object(name);
+  DLTensor tensor = *TVMFFITensorGetDLTensorPtr(object);
+  if (tensor.dtype.code == kDLUInt && tensor.dtype.bits == 8) tensor.dtype.code = kDLFloat8_e8m0fnu;
+  return owning(object, view_of(tensor, name));
 }
 
 }  // namespace moefuse::python

@@ -26,6 +26,10 @@ class Arguments {
   const DLTensor& tensor(std::string_view name);
   // A view that keeps its memory alive.
   Tensor weight(std::string_view name);
+  // The same for integers that hold 4-bit values, as bytes of `dtype`.
+  Tensor packed_weight(std::string_view name, DType dtype);
+  // The same for scales, of which uint8 ones are E8M0.
+  Tensor scales(std::string_view name);
   // The tvm-ffi object behind a tensor.
   TVMFFIObjectHandle tensor_object(std::string_view name);
 
@@ -38,6 +42,7 @@ class Arguments {
 
   // Moves past the next argument if it is None.
   bool skip_none();
+  bool at_end() const { return values_.empty(); }
 
  private:
   const TVMFFIAny& next(std::string_view name);

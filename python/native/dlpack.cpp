@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "core/argument.h"
 #include "core/fail.h"
 #include "function.h"
 
@@ -20,10 +21,12 @@ struct KnownDType {
   DType dtype;
 };
 
-constexpr std::array<KnownDType, 6> kDTypes = {{{kDLBfloat, 16, DType::kBF16},
+constexpr std::array<KnownDType, 8> kDTypes = {{{kDLBfloat, 16, DType::kBF16},
                                                 {kDLFloat, 16, DType::kF16},
                                                 {kDLFloat, 32, DType::kF32},
                                                 {kDLFloat8_e4m3fn, 8, DType::kF8E4M3},
+                                                {kDLFloat8_e8m0fnu, 8, DType::kF8E8M0},
+                                                {kDLFloat4_e2m1fn, 4, DType::kF4E2M1x2},
                                                 {kDLInt, 32, DType::kI32},
                                                 {kDLInt, 64, DType::kI64}}};
 
@@ -37,7 +40,8 @@ std::string name_of(DLDataType dtype) {
 
 DType dtype_of(DLDataType dtype, std::string_view name) {
   for (const KnownDType& known : kDTypes) {
-    if (dtype.code == known.code && dtype.bits == known.bits && dtype.lanes == 1) {
+    if (dtype.code == known.code && dtype.bits == known.bits &&
+        dtype.lanes == values_per_element(known.dtype)) {
       return known.dtype;
     }
   }
@@ -91,6 +95,26 @@ Tensor view_of(const DLTensor& tensor, std::string_view name) {
   return view;
 }
 
+Tensor packed_view_of(const DLTensor& tensor, std::string_view name, DType dtype) {
+  const DLDataType stored = tensor.dtype;
+  if (stored.code == kDLFloat4_e2m1fn && dtype == DType::kF4E2M1x2) return view_of(tensor, name);
+  if ((stored.code != kDLInt && stored.code != kDLUInt) || stored.lanes != 1 ||
+      (stored.bits != 8 && stored.bits != 32)) {
+    fail("{}: expected 4-bit values packed in uint8, int8 or int32, got {}", name, name_of(stored));
+  }
+  // Any known dtype of the same size gives the address, the shape and the strides.
+  DLTensor known = tensor;
+  known.dtype.code = stored.bits == 8 ? kDLFloat8_e4m3fn : kDLInt;
+  Tensor view = view_of(known, name);
+  Argument{name, view}.has_rows();
+  const std::int64_t bytes = size_of(view.dtype);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    (axis + 1 < view.rank() ? view.strides : view.shape)[axis] *= bytes;
+  }
+  view.dtype = dtype;
+  return view;
+}
+
 Tensor rows_of(const DLTensor& tensor, std::string_view name, const DLTensor& tokens) {
   Tensor view = view_of(tensor, name);
   if (tokens.ndim <= 2) return view;
@@ -100,6 +124,21 @@ Tensor rows_of(const DLTensor& tensor, std::string_view name, const DLTensor& to
          to_string(shape_of(tokens, name)), to_string(view.shape));
   }
   return merge_leading_axes(view, name);
+}
+
+Tensor entries_of(const DLTensor& tensor, std::string_view name, const DLTensor& tokens) {
+  Tensor view = view_of(tensor, name);
+  if (tokens.ndim <= 2) return view;
+  if (!std::equal(tokens.shape, tokens.shape + tokens.ndim - 1, view.shape.begin(),
+                  view.shape.end())) {
+    fail("{}: expected the leading axes of {}, got shape {}", name,
+         to_string(shape_of(tokens, name)), to_string(view.shape));
+  }
+  if (!view.is_packed()) {
+    fail("{}: expected a contiguous tensor, got shape {} and strides {}", name,
+         to_string(view.shape), to_string(view.strides));
+  }
+  return Tensor::view(view.data, view.dtype, {view.num_elements()}, view.device);
 }
 
 Stream current_stream(Device device) {

@@ -1,4 +1,4 @@
-// What python/moefuse calls. An operation's last arguments are its outputs.
+// What python/moefuse calls. An operation takes its inputs, its outputs and then any extras.
 #include <fmt/core.h>
 
 #include <string>
@@ -28,6 +28,22 @@ class Tokens {
   Choice read_choice(Arguments& arguments) const {
     return {.ids = read_rows(arguments, "ids"), .weights = read_rows(arguments, "weights")};
   }
+  Extras read_extras(Arguments& arguments) const {
+    if (arguments.at_end()) return {};
+    const auto read = [&](auto view, std::string_view name) -> std::optional<Tensor> {
+      if (arguments.skip_none()) return std::nullopt;
+      return view(arguments.tensor(name), name, source_);
+    };
+    Extras extras{.router_input = read(rows_of, "router_input"),
+                  .token_ids = read(entries_of, "token_ids"),
+                  .bias_rows = read(entries_of, "bias_rows"),
+                  .replay = read(rows_of, "replay")};
+    const std::optional<Tensor> ids = read(rows_of, "record.ids");
+    const std::optional<Tensor> weights = read(rows_of, "record.weights");
+    if (ids && weights) extras.record = {*ids, *weights};
+    if (!arguments.skip_none()) extras.counts = view_of(arguments.tensor("counts"), "counts");
+    return extras;
+  }
 
  private:
   const DLTensor& source_;
@@ -47,9 +63,13 @@ TVMFFIAny check_activation(Arguments& arguments) {
 // As JSON, whose shortest digits give Python 1.702 and not the float nearest to it.
 TVMFFIAny activation_defaults(Arguments& arguments) {
   const Activation named = Activation::named(arguments.text("activation"));
-  return make_text(fmt::format(
-      R"({{"alpha": {}, "up_bias": {}, "clamp": {}, "clamp_after": {}}})", named.alpha,
-      named.up_bias, named.clamp ? fmt::format("{}", *named.clamp) : "null", named.clamp_after));
+  const auto number = [](std::optional<float> value) {
+    return value ? fmt::format("{}", *value) : "null";
+  };
+  return make_text(fmt::format(R"({{"alpha": {}, "up_bias": {}, "clamp": {}, "clamp_after": {}, )"
+                               R"("gate_cap": {}, "up_cap": {}}})",
+                               named.alpha, named.up_bias, number(named.clamp), named.clamp_after,
+                               number(named.gate_cap), number(named.up_cap)));
 }
 
 TVMFFIAny make_route(Arguments& arguments) {
@@ -79,14 +99,16 @@ TVMFFIAny members_of(const Layer& layer) {
     if (member == "call") {
       return make_function([layer](Arguments& call) {
         const Tokens x(call, "x");
-        layer(x.rows(), x.read_rows(call, "out"), x.stream());
+        const Tensor out = x.read_rows(call, "out");
+        layer(x.rows(), out, x.stream(), x.read_extras(call));
         return kNone;
       });
     }
     if (member == "route") {
       return make_function([layer](Arguments& call) {
         const Tokens x(call, "x");
-        layer.route(x.rows(), x.read_choice(call), x.stream());
+        const Choice choice = x.read_choice(call);
+        layer.route(x.rows(), choice, x.stream(), x.read_extras(call));
         return kNone;
       });
     }

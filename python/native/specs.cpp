@@ -1,7 +1,20 @@
 #include "specs.h"
 
+#include "core/fail.h"
+
 // A braced list is evaluated from left to right, which is the order in which these read.
 namespace moefuse::python {
+namespace {
+
+std::optional<DType> read_format(Arguments& arguments) {
+  const std::optional<std::string_view> name = arguments.optional(&Arguments::text, "format");
+  if (!name) return std::nullopt;
+  if (name == "mxfp4") return DType::kF4E2M1x2;
+  if (name == "int4") return DType::kI4x2;
+  fail("format: expected mxfp4, int4 or None, got '{}'", *name);
+}
+
+}  // namespace
 
 Routing read_routing(Arguments& arguments) {
   return {.num_experts = arguments.integer("num_experts"),
@@ -21,18 +34,27 @@ Activation read_activation(Arguments& arguments) {
           .alpha = arguments.real("alpha"),
           .up_bias = arguments.real("up_bias"),
           .clamp = arguments.optional(&Arguments::real, "clamp"),
-          .clamp_after = arguments.boolean("clamp_after")};
+          .clamp_after = arguments.boolean("clamp_after"),
+          .gate_cap = arguments.optional(&Arguments::real, "gate_cap"),
+          .up_cap = arguments.optional(&Arguments::real, "up_cap")};
 }
 
 ExpertsSpec read_experts(Arguments& arguments) {
-  return {.gate_up = arguments.weight("gate_up"),
-          .down = arguments.weight("down"),
+  const std::optional<DType> packed = read_format(arguments);
+  const auto weights = [&](std::string_view name) {
+    return packed ? arguments.packed_weight(name, *packed) : arguments.weight(name);
+  };
+  return {.gate_up = weights("gate_up"),
+          .down = weights("down"),
           .activation = read_activation(arguments),
-          .gate_up_scale = arguments.optional(&Arguments::weight, "gate_up_scale"),
-          .down_scale = arguments.optional(&Arguments::weight, "down_scale"),
+          .gate_up_scale = arguments.optional(&Arguments::scales, "gate_up_scale"),
+          .down_scale = arguments.optional(&Arguments::scales, "down_scale"),
           .gate_up_bias = arguments.optional(&Arguments::weight, "gate_up_bias"),
           .down_bias = arguments.optional(&Arguments::weight, "down_bias"),
-          .precise = arguments.boolean("precise")};
+          .precise = arguments.boolean("precise"),
+          .interleaved = arguments.boolean("interleaved"),
+          .weight_on_input = arguments.boolean("weight_on_input"),
+          .identity_experts = arguments.integer("identity_experts")};
 }
 
 LayerSpec read_layer(Arguments& arguments) {
@@ -41,7 +63,10 @@ LayerSpec read_layer(Arguments& arguments) {
                  .experts = read_experts(arguments),
                  .selection_bias = arguments.optional(&Arguments::weight, "selection_bias"),
                  .logit_bias = arguments.optional(&Arguments::weight, "logit_bias")};
-  if (!arguments.skip_none()) spec.shared = read_experts(arguments);
+  if (arguments.boolean("shared")) spec.shared = read_experts(arguments);
+  spec.shared_gate = arguments.optional(&Arguments::weight, "shared_gate");
+  spec.expert_scale = arguments.optional(&Arguments::weight, "expert_scale");
+  spec.expert_table = arguments.optional(&Arguments::weight, "expert_table");
   return spec;
 }
 

@@ -12,8 +12,10 @@ class Runner {
 
   virtual void run_experts(const Tensor& x, const Choice& choice, const Tensor& out,
                            Stream stream) const = 0;
-  virtual void run_layer(const Tensor& x, const Tensor& out, Stream stream) const = 0;
-  virtual void run_router(const Tensor& x, const Choice& choice, Stream stream) const = 0;
+  virtual void run_layer(const Tensor& x, const Tensor& out, Stream stream,
+                         const Extras& extras) const = 0;
+  virtual void run_router(const Tensor& x, const Choice& choice, Stream stream,
+                          const Extras& extras) const = 0;
   virtual void warm(DType /*input*/) const {}
 };
 

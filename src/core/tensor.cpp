@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "core/fail.h"
 
@@ -18,12 +19,15 @@ struct DTypeInfo {
 };
 
 // In the order of `DType`.
-constexpr std::array<DTypeInfo, 6> kDTypes = {{{"float32", 4},
+constexpr std::array<DTypeInfo, 9> kDTypes = {{{"float32", 4},
                                                {"float16", 2},
                                                {"bfloat16", 2},
                                                {"float8_e4m3fn", 1},
                                                {"int32", 4},
-                                               {"int64", 8}}};
+                                               {"int64", 8},
+                                               {"float8_e8m0fnu", 1},
+                                               {"float4_e2m1fn_x2", 1},
+                                               {"int4_x2", 1}}};
 
 const DTypeInfo& info(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)); }
 
@@ -96,6 +100,14 @@ Tensor Tensor::operator[](std::int64_t index) const {
   entry.shape = without_first(shape);
   entry.strides = without_first(strides);
   return entry;
+}
+
+Tensor Tensor::transposed() const {
+  if (rank() < 2) fail("transposed: expected two axes or more, got shape {}", to_string(shape));
+  Tensor view = *this;
+  std::swap(view.shape[rank() - 2], view.shape[rank() - 1]);
+  std::swap(view.strides[rank() - 2], view.strides[rank() - 1]);
+  return view;
 }
 
 }  // namespace moefuse

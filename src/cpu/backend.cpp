@@ -117,14 +117,16 @@ class Runner final : public detail::Runner {
     });
   }
 
-  void run_layer(const Tensor& x, const Tensor& out, Stream /*stream*/) const override {
+  void run_layer(const Tensor& x, const Tensor& out, Stream /*stream*/,
+                 const Extras& /*extras*/) const override {
     for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
       chunk.route(spec_);
       chunk.run_experts(spec_, out);
     });
   }
 
-  void run_router(const Tensor& x, const Choice& choice, Stream /*stream*/) const override {
+  void run_router(const Tensor& x, const Choice& choice, Stream /*stream*/,
+                  const Extras& /*extras*/) const override {
     for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
       chunk.route(spec_);
       chunk.write(choice);

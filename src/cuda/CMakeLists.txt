@@ -19,6 +19,7 @@ target_sources(moefuse PRIVATE
   scratch.cpp
   shared_library.cpp
   stream.cpp
+  support.cpp
   workspace.cpp
 )
 target_link_libraries(moefuse PRIVATE ${CMAKE_DL_LIBS})

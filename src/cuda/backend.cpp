@@ -32,25 +32,6 @@ PipelineConfig pipeline_config(const LayerSpec& spec, DType x, int top_k, bool x
           .experts = experts_config(spec.experts, spec.shared)};
 }
 
-std::optional<std::string> why_unsupported(const ExpertsSpec& experts, std::string_view prefix) {
-  if (experts.gate_up.dtype != DType::kF8E4M3) {
-    return fmt::format("{}gate_up: expected float8_e4m3fn weights on the GPU, got {}", prefix,
-                       to_string(experts.gate_up.dtype));
-  }
-  if (experts.precise) {
-    return fmt::format("{}precise: not implemented on the GPU, whose activations are FP8", prefix);
-  }
-  for (const auto& [name, weights] :
-       {std::pair{"gate_up", &experts.gate_up}, std::pair{"down", &experts.down}}) {
-    if (has_aligned_rows(*weights)) continue;
-    return fmt::format(
-        "{}{}: expected rising rows that start on multiples of 16 bytes on the GPU, got address {} "
-        "and strides {}",
-        prefix, name, weights->data, to_string(weights->strides));
-  }
-  return std::nullopt;
-}
-
 // Left alone, the kernel swaps the operands of every tile that is narrow enough.
 void choose_orientation(ExpertsParams& params) {
   const char* const variable = std::getenv("MOEFUSE_SWAP_AB");
@@ -79,13 +60,17 @@ class Runner final : public detail::Runner {
     });
   }
 
-  void run_layer(const Tensor& x, const Tensor& out, Stream stream) const override {
+  void run_layer(const Tensor& x, const Tensor& out, Stream stream,
+                 const Extras& extras) const override {
+    if (const auto reason = why_unsupported(extras)) throw ArgumentError(*reason);
     for_each_chunk(x, spec_.routing.top_k, stream, [&](const Chunk& chunk) {
       chunk.pipeline.run_experts(experts_params(chunk, router_source(chunk), out), stream);
     });
   }
 
-  void run_router(const Tensor& x, const Choice& choice, Stream stream) const override {
+  void run_router(const Tensor& x, const Choice& choice, Stream stream,
+                  const Extras& extras) const override {
+    if (const auto reason = why_unsupported(extras)) throw ArgumentError(*reason);
     for_each_chunk(x, spec_.routing.top_k, stream, [&](const Chunk& chunk) {
       chunk.pipeline.route(
           {router_source(chunk), chunk.rows(choice.ids), chunk.rows(choice.weights), chunk.tokens},
@@ -167,11 +152,6 @@ std::unique_ptr<detail::Runner> make_runner(const ExpertsSpec& spec) {
 
 std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec) {
   return std::make_unique<Runner>(spec);
-}
-
-std::optional<std::string> why_unsupported(const LayerSpec& spec) {
-  if (auto reason = why_unsupported(spec.experts, "")) return reason;
-  return spec.shared ? why_unsupported(*spec.shared, "shared.") : std::nullopt;
 }
 
 std::vector<Program> programs(const LayerSpec& spec, DType input) {

@@ -46,14 +46,16 @@ void Experts::operator()(const Tensor& x, const Choice& choice, const Tensor& ou
 
 Layer::Layer(LayerSpec spec) : spec_(std::move(spec)), runner_(runner_for(spec_, device())) {}
 
-void Layer::operator()(const Tensor& x, const Tensor& out, Stream stream) const {
+void Layer::operator()(const Tensor& x, const Tensor& out, Stream stream,
+                       const Extras& extras) const {
   validate_layer_call(spec_, x, out);
-  if (has_tokens(x)) runner_->run_layer(x, out, stream);
+  if (has_tokens(x)) runner_->run_layer(x, out, stream, extras);
 }
 
-void Layer::route(const Tensor& x, const Choice& choice, Stream stream) const {
+void Layer::route(const Tensor& x, const Choice& choice, Stream stream,
+                  const Extras& extras) const {
   validate_router_call(spec_, x, choice);
-  if (has_tokens(x)) runner_->run_router(x, choice, stream);
+  if (has_tokens(x)) runner_->run_router(x, choice, stream, extras);
 }
 
 void Layer::warm(DType dtype) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/argument.h"
+#include "core/layout.h"
 #include "cuda/device.h"
 #include "moefuse/spec.h"
 #include "moefuse/tensor.h"
@@ -86,9 +87,10 @@ Tensor Tensor::empty(DType dtype, const Dims& shape, Device device) {
 
 Tensor Tensor::to(Device target) const {
   if (device == target) return *this;
-  Tensor moved = empty(dtype, shape, target);
-  copy(*this, moved);
-  return moved;
+  const Tensor rows = is_transposed(*this) ? transposed() : *this;
+  const Tensor moved = empty(dtype, rows.shape, target);
+  copy(rows, moved);
+  return is_transposed(*this) ? moved.transposed() : moved;
 }
 
 void copy(const Tensor& source, const Tensor& destination) {
@@ -122,6 +124,9 @@ LayerSpec LayerSpec::to(Device target) const {
   moved.experts = experts.to(target);
   move_to(target, moved.selection_bias);
   move_to(target, moved.logit_bias);
+  move_to(target, moved.shared_gate);
+  move_to(target, moved.expert_scale);
+  move_to(target, moved.expert_table);
   if (shared) moved.shared = shared->to(target);
   return moved;
 }

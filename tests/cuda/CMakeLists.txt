@@ -13,6 +13,7 @@ moefuse_add_tests(cuda_kernels_test
   compile_test.cpp
   schedule_test.cpp
   streams_test.cpp
+  support_test.cpp
   workspace_test.cpp
 )
 target_link_libraries(cuda_kernels_test PRIVATE moefuse_test_support)

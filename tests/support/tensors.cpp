@@ -28,6 +28,8 @@ void encode(const Tensor& tensor, std::int64_t index, double value) {
       return put(tensor, index, static_cast<std::int32_t>(value));
     case DType::kI64:
       return put(tensor, index, static_cast<std::int64_t>(value));
+    default:
+      return put(tensor, index, static_cast<std::uint8_t>(value));
   }
 }
 

@@ -15,7 +15,8 @@ namespace moefuse::test {
 inline constexpr double kInf = std::numeric_limits<double>::infinity();
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// `values` are rounded to `dtype`, and repeated until the tensor is full.
+// `values` are rounded to `dtype`, and repeated until the tensor is full. For E8M0 and the 4-bit
+// types they are the bytes themselves.
 Tensor make_tensor(DType dtype, const Dims& shape, const std::vector<double>& values);
 Tensor zeros(DType dtype, const Dims& shape);
 // Every byte is 0xFF: NaN in each floating-point type, and -1 in each integer one.

@@ -1,0 +1,33 @@
+// What the shapes and strides of an `ExpertsSpec` say about how its weights are stored.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "moefuse/spec.h"
+
+namespace moefuse {
+
+// Whether it is the last axis but one whose elements are adjacent, and not the last.
+bool is_transposed(const Tensor& tensor);
+
+// How many values in a row of 4-bit weights share a scale, and the narrowest block of any format.
+inline constexpr int kSmallScaleBlock = 32;
+
+// The weights that share one scale.
+struct ScaleBlock {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+};
+
+// Nothing without scales, or if their shape fits no block. Where two sizes of block would give the
+// same shape, both cover the whole axis, so the shape never leaves a doubt.
+std::optional<ScaleBlock> gate_up_block(const ExpertsSpec& spec);
+std::optional<ScaleBlock> down_block(const ExpertsSpec& spec);
+
+// The matrices that lie one after the other in an expert's `gate_up`, each with its own blocks.
+inline int gate_up_parts(const ExpertsSpec& spec) {
+  return spec.activation.has_gate() && !spec.interleaved ? 2 : 1;
+}
+
+}  // namespace moefuse
