@@ -14,7 +14,7 @@ constexpr std::int64_t kRowAlignment = 16;
 
 ProjectionWeights projection(const Tensor& weights, const Tensor& scales,
                              const std::optional<Tensor>& bias) {
-  return {.map = box_map(weights),
+  return {.map = box_map(weights, kBlock),
           .scales = static_cast<const float*>(scales.data),
           .scale_expert_stride = scales.strides[0],
           .scale_row_stride = scales.strides[1],
@@ -43,7 +43,7 @@ bool has_aligned_rows(const Tensor& tensor) {
   return std::bit_cast<std::uintptr_t>(tensor.data) % kRowAlignment == 0;
 }
 
-TensorMapBytes box_map(const Tensor& tensor) {
+TensorMapBytes box_map(const Tensor& tensor, int box_rows) {
   const int last = tensor.rank() - 1;
   const std::int64_t element = size_of(tensor.dtype);
   std::array<std::uint64_t, 3> sizes = {static_cast<std::uint64_t>(tensor.shape[last] * element)};
@@ -55,9 +55,9 @@ TensorMapBytes box_map(const Tensor& tensor) {
     const std::uint64_t packed = i == 0 ? sizes[0] : strides[0] * sizes[1];
     strides[i] = sizes[i + 1] == 1 ? packed : tensor.strides[axis] * element;
   }
-  constexpr std::array<std::uint32_t, 3> kBox = {kBlock, kBlock, 1};
+  const std::array<std::uint32_t, 3> box = {kBlock, static_cast<std::uint32_t>(box_rows), 1};
   return std::bit_cast<TensorMapBytes>(
-      make_tensor_map(tensor.device.index, tensor.data, sizes, strides, kBox));
+      make_tensor_map(tensor.device.index, tensor.data, sizes, strides, box));
 }
 
 BankWeights bank_weights(const ExpertsSpec& experts) {

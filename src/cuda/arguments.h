@@ -16,8 +16,8 @@ const float* floats_of(const std::optional<Tensor>& tensor);
 // Whether every row starts on a multiple of 16 bytes, and so can be read in wide pieces.
 bool has_aligned_rows(const Tensor& tensor);
 
-// Aligned rows of rank 2 or 3, to be read in boxes of 128 rows by 128 bytes.
-TensorMapBytes box_map(const Tensor& tensor);
+// Aligned rows of rank 2 or 3, to be read in boxes of `box_rows` rows by 128 bytes.
+TensorMapBytes box_map(const Tensor& tensor, int box_rows);
 
 BankWeights bank_weights(const ExpertsSpec& experts);
 

@@ -73,6 +73,7 @@ class ContextScope {
 struct LaunchShape {
   unsigned blocks = 1;
   unsigned threads = 32;
+  unsigned cluster_blocks = 1;
 };
 
 // A kernel that takes one struct by value. Making one is allowed while a stream is capturing.

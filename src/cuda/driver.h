@@ -31,6 +31,7 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDefault = 0;
 constexpr int kMemoryTypeUnified = 4;
 constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kClusterDimension = 4;
 constexpr int kProgrammaticStreamSerialization = 6;
 
 constexpr int kTensorMapUint8 = 0;
@@ -59,7 +60,7 @@ struct Copy2D {
 
 struct LaunchAttribute {
   int id;
-  // A union, of which we set only an int at the start.
+  // A union, of which we set only ints at the start.
   alignas(8) std::array<int, 16> value;
 };
 

@@ -60,13 +60,15 @@ Kernel::Kernel(int device, std::span<const char> cubin, const char* name, unsign
 }
 
 void Kernel::launch(LaunchShape shape, const void* params, Stream stream) const {
-  const cu::LaunchAttribute overlap{.id = cu::kProgrammaticStreamSerialization, .value = {1}};
+  const std::array<cu::LaunchAttribute, 2> attributes = {
+      {{.id = cu::kProgrammaticStreamSerialization, .value = {1}},
+       {.id = cu::kClusterDimension, .value = {static_cast<int>(shape.cluster_blocks), 1, 1}}}};
   const cu::LaunchConfig config{.grid = {shape.blocks, 1, 1},
                                 .block = {shape.threads, 1, 1},
                                 .shared_bytes = shared_bytes_,
                                 .stream = stream.handle,
-                                .attributes = &overlap,
-                                .num_attributes = 1};
+                                .attributes = attributes.data(),
+                                .num_attributes = shape.cluster_blocks > 1 ? 2U : 1U};
   // The driver only reads it.
   void* argument = const_cast<void*>(params);
   driver().launch(&config, function_, &argument, nullptr);

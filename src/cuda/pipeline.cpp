@@ -7,18 +7,18 @@
 namespace moefuse::cuda {
 namespace {
 
+constexpr int kPairedSlotsPerExpert = 80;
+
 LaunchShape shape_of(int blocks, int warps) {
   return {static_cast<unsigned>(blocks), static_cast<unsigned>(warps * kWarpSize)};
 }
 
 }  // namespace
 
-LaunchShape warp_per_token(int tokens) {
-  return shape_of(ceil_div(tokens, kRoutingWarps), kRoutingWarps);
-}
+LaunchShape route_shape(int tokens) { return shape_of(ceil_div(tokens, kRouteWarps), kRouteWarps); }
 
 std::vector<Program> PipelineConfig::programs() const {
-  return {prepare_program(input), routing_program(routing), experts_program(routing, experts)};
+  return {prepare_program(input), route_program(routing), experts_program(routing, experts)};
 }
 
 Pipeline::Pipeline(int device, const PipelineConfig& config)
@@ -26,60 +26,73 @@ Pipeline::Pipeline(int device, const PipelineConfig& config)
       chunk_tokens_(max_chunk_tokens(config.routing, config.experts)),
       multiprocessors_(device_info(device).multiprocessors) {
   const std::vector<Binary> binaries = compile(config.programs());
-  const std::vector<char>& prepare = binaries[0].cubin;
-  const std::vector<char>& routing = binaries[1].cubin;
-  prepare_small_ = Kernel(device, prepare, "moefuse_prepare_small");
-  prepare_medium_ = Kernel(device, prepare, "moefuse_prepare_medium");
-  prepare_large_ = Kernel(device, prepare, "moefuse_prepare_large", kLargeLogitsSharedBytes);
-  route_ = Kernel(device, routing, "moefuse_route");
-  dispatch_ = Kernel(device, routing, "moefuse_dispatch");
+  const auto prepare = [&](const char* name, const LogitsTiling& tiling) {
+    return PrepareKernel{Kernel(device, binaries[0].cubin, name, tiling.shared_bytes), tiling};
+  };
+  small_mma_ = prepare("moefuse_prepare_small_mma", kSmallMmaLogits);
+  large_mma_ = prepare("moefuse_prepare_large_mma", kLargeMmaLogits);
+  small_wgmma_ = prepare("moefuse_prepare_small_wgmma", kSmallWgmmaLogits);
+  large_wgmma_ = prepare("moefuse_prepare_large_wgmma", kLargeWgmmaLogits);
+  route_ = Kernel(device, binaries[1].cubin, "moefuse_route");
   experts_ = Kernel(device, binaries[2].cubin, "moefuse_experts", kExpertsSharedBytes);
 }
 
-int Pipeline::logits_blocks(const LogitsTiling& tiling, int tokens) const {
-  return ceil_div(tokens, tiling.tokens) * ceil_div(config_.input.num_logits, tiling.experts);
+int Pipeline::logits_blocks(const PrepareKernel& kernel, int tokens) const {
+  return ceil_div(tokens, kernel.tiling.tokens) *
+         ceil_div(config_.input.num_logits, kernel.tiling.experts);
 }
 
 // Smaller tiles finish sooner while they all run at once, and move more bytes after that.
+const Pipeline::PrepareKernel& Pipeline::prepare_kernel(int tokens) const {
+  const InputConfig& input = config_.input;
+  if (logits_blocks(small_mma_, tokens) <= multiprocessors_) return small_mma_;
+  if (!input.aligned || input.x != Element::kBF16 || input.router_weight != Element::kBF16) {
+    return large_mma_;
+  }
+  return logits_blocks(small_wgmma_, tokens) <= multiprocessors_ ? small_wgmma_ : large_wgmma_;
+}
+
 void Pipeline::prepare(const Tensor& x, const Tensor& router_weight, const Matrix& logit_bias,
                        const Workspace& workspace, Stream stream) const {
-  const InputConfig& input = config_.input;
   const int tokens = static_cast<int>(x.shape[0]);
-  PrepareParams params = {.x = matrix_of(x),
-                          .router_weight = matrix_of(router_weight),
-                          .logit_bias = logit_bias,
-                          .workspace = workspace,
-                          .tokens = tokens,
-                          .logits_blocks = 0};
-
-  const bool suits_large =
-      input.aligned && input.x == Element::kBF16 && input.router_weight == Element::kBF16;
-  if (suits_large && logits_blocks(kMediumLogits, tokens) > 2 * multiprocessors_) {
-    const LargePrepareParams large = {box_map(x), box_map(router_weight), params};
-    prepare_large_.launch(shape_of(logits_blocks(kLargeLogits, tokens), kLargeLogits.warps), &large,
-                          stream);
+  const PrepareKernel& chosen = prepare_kernel(tokens);
+  const LogitsTiling& tiling = chosen.tiling;
+  const PrepareParams params = {.x = matrix_of(x),
+                                .router_weight = matrix_of(router_weight),
+                                .logit_bias = logit_bias,
+                                .workspace = workspace,
+                                .tokens = tokens,
+                                .logits_blocks = logits_blocks(chosen, tokens)};
+  int quantize_blocks =
+      ceil_div(tokens * ceil_div(config_.input.hidden, kBlock), tiling.warps * kGroupsPerWarp);
+  if (&chosen == &small_mma_ || &chosen == &large_mma_) {
+    chosen.kernel.launch(shape_of(params.logits_blocks + quantize_blocks, tiling.warps), &params,
+                         stream);
     return;
   }
 
-  const bool is_small = logits_blocks(kSmallLogits, tokens) <= multiprocessors_;
-  const LogitsTiling& tiling = is_small ? kSmallLogits : kMediumLogits;
-  params.logits_blocks = logits_blocks(tiling, tokens);
-  const int quantize_blocks =
-      ceil_div(tokens * ceil_div(input.hidden, kBlock), tiling.warps * kGroupsPerWarp);
-  (is_small ? prepare_small_ : prepare_medium_)
-      .launch(shape_of(params.logits_blocks + quantize_blocks, tiling.warps), &params, stream);
+  // These blocks are large, so quantising gets those that fit beside the GEMM's, if enough do.
+  const int resident = multiprocessors_ * (kExpertsSharedBytes / tiling.shared_bytes);
+  const int spare = resident - params.logits_blocks;
+  quantize_blocks = spare < resident / 3 ? 0 : smaller(quantize_blocks, spare);
+  const BoxedPrepareParams boxed = {box_map(x, tiling.tokens),
+                                    box_map(router_weight, tiling.experts), params};
+  chosen.kernel.launch(shape_of(params.logits_blocks + quantize_blocks, tiling.warps), &boxed,
+                       stream);
 }
 
 void Pipeline::route(const RouteParams& params, Stream stream) const {
-  route_.launch(warp_per_token(params.tokens), &params, stream);
+  route_.launch(route_shape(params.tokens), &params, stream);
 }
 
-void Pipeline::run_experts(const ExpertsParams& params, Stream stream) const {
-  if (params.tokens > kMaxSelfRoutedTokens) {
-    const DispatchParams dispatch = {params.source, params.workspace, params.tokens};
-    dispatch_.launch(warp_per_token(params.tokens), &dispatch, stream);
-  }
-  experts_.launch(shape_of(multiprocessors_, kExpertsThreads / kWarpSize), &params, stream);
+void Pipeline::run_experts(ExpertsParams params, Stream stream) const {
+  // A pair reads each weight from L2 once for both its blocks.
+  const RoutingConfig& routing = config_.routing;
+  params.paired = params.tokens * routing.top_k > kPairedSlotsPerExpert * routing.num_experts;
+  LaunchShape shape = shape_of(multiprocessors_, kExpertsThreads / kWarpSize);
+  shape.cluster_blocks = params.paired ? 2 : 1;
+  shape.blocks -= shape.blocks % shape.cluster_blocks;
+  experts_.launch(shape, &params, stream);
 }
 
 }  // namespace moefuse::cuda

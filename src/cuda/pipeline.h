@@ -30,23 +30,28 @@ class Pipeline {
   void prepare(const Tensor& x, const Tensor& router_weight, const Matrix& logit_bias,
                const Workspace& workspace, Stream stream) const;
   void route(const RouteParams& params, Stream stream) const;
-  void run_experts(const ExpertsParams& params, Stream stream) const;
+  void run_experts(ExpertsParams params, Stream stream) const;
 
  private:
-  int logits_blocks(const LogitsTiling& tiling, int tokens) const;
+  struct PrepareKernel {
+    Kernel kernel;
+    LogitsTiling tiling = {};
+  };
+
+  int logits_blocks(const PrepareKernel& kernel, int tokens) const;
+  const PrepareKernel& prepare_kernel(int tokens) const;
 
   PipelineConfig config_;
   int chunk_tokens_;
   int multiprocessors_;
-  Kernel prepare_small_;
-  Kernel prepare_medium_;
-  Kernel prepare_large_;
+  PrepareKernel small_mma_;
+  PrepareKernel large_mma_;
+  PrepareKernel small_wgmma_;
+  PrepareKernel large_wgmma_;
   Kernel route_;
-  Kernel dispatch_;
   Kernel experts_;
 };
 
-// For the kernels that give each token a warp.
-LaunchShape warp_per_token(int tokens);
+LaunchShape route_shape(int tokens);
 
 }  // namespace moefuse::cuda

@@ -126,20 +126,20 @@ ExpertsConfig experts_config(const ExpertsSpec& routed, const std::optional<Expe
 
 Program prepare_program(const InputConfig& input) {
   return {.name = "prepare",
-          .purpose = "router GEMM in three tilings, and x quantised to FP8",
+          .purpose = "router GEMM in four tilings, and x quantised to FP8",
           .source = source(definition(input), "prepare_kernels.cuh")};
 }
 
-Program routing_program(const RoutingConfig& routing) {
-  return {.name = "routing",
-          .purpose = fmt::format("top-k and the experts' token lists, above {} tokens",
-                                 kMaxSelfRoutedTokens),
-          .source = source(definition(routing), "routing_kernels.cuh")};
+Program route_program(const RoutingConfig& routing) {
+  return {.name = "route",
+          .purpose = "top-k, for when the router runs alone",
+          .source = source(definition(routing), "route_kernel.cuh")};
 }
 
 Program experts_program(const RoutingConfig& routing, const ExpertsConfig& experts) {
   return {.name = "experts",
-          .purpose = "gather, gate/up, activation, down and combine: persistent, on TMA and wgmma",
+          .purpose =
+              "top-k, gather, gate/up, activation, down and combine: persistent, on TMA and wgmma",
           .source = source(definition(routing) + definition(experts), "experts_kernel.cuh")};
 }
 

@@ -17,10 +17,10 @@ RoutingConfig routing_config(const Routing& routing, DType logits, bool has_sele
 RoutingConfig given_routing_config(int num_experts, int top_k);
 ExpertsConfig experts_config(const ExpertsSpec& routed, const std::optional<ExpertsSpec>& shared);
 
-// moefuse_prepare_small, moefuse_prepare_medium and moefuse_prepare_large.
+// The moefuse_prepare_* kernels.
 Program prepare_program(const InputConfig& input);
-// moefuse_route and moefuse_dispatch.
-Program routing_program(const RoutingConfig& routing);
+// moefuse_route.
+Program route_program(const RoutingConfig& routing);
 // moefuse_experts.
 Program experts_program(const RoutingConfig& routing, const ExpertsConfig& experts);
 

@@ -17,7 +17,7 @@ constexpr std::int64_t kMaxLaunchTokens = 1 << 30;
 const Kernel& route_kernel(int device, const Routing& routing, DType logits, bool has_bias) {
   static Memo<std::tuple<int, Routing, DType, bool>, Kernel> kernels;
   return kernels.get({device, routing, logits, has_bias}, [&] {
-    const Program program = routing_program(routing_config(routing, logits, has_bias));
+    const Program program = route_program(routing_config(routing, logits, has_bias));
     return Kernel(device, compile({&program, 1})[0].cubin, "moefuse_route");
   });
 }
@@ -36,7 +36,7 @@ void route(const Tensor& logits, const Routing& routing,
                                 .ids = rows(choice.ids),
                                 .weights = rows(choice.weights),
                                 .tokens = static_cast<int>(end - begin)};
-    kernel.launch(warp_per_token(params.tokens), &params, stream);
+    kernel.launch(route_shape(params.tokens), &params, stream);
   }
 }
 

@@ -41,22 +41,24 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
                                   int tokens, void* base) {
   const int slots = tokens * routing.top_k;
   const int shared_slots = experts.shared.width > 0 ? tokens : 0;
-  // Each expert may end in a tile that is not full.
+  // Each expert may end in a pair of tiles that are not full.
   const auto most_tiles = [](int rows, int num_experts) {
-    return rows / kMaxSwappedTokens + std::min(rows, num_experts);
+    return rows / kMaxSwappedTokens + 2 * std::min(rows, num_experts);
   };
   Carver carver(base);
   Workspace buffers{};
   BankBuffers& routed = buffers.banks[kRoutedBank];
   BankBuffers& shared = buffers.banks[kSharedBank];
 
+  buffers.tokens_claimed = carver.take<std::uint32_t>(1);
+  buffers.tokens_routed = carver.take<std::uint32_t>(1);
   buffers.queue_head = carver.take<std::uint32_t>(1);
   buffers.finished_down = carver.take<std::uint32_t>(1);
   routed.finished_gate_up = carver.take<std::uint32_t>(most_tiles(slots, routing.num_experts));
   shared.finished_gate_up = carver.take<std::uint32_t>(most_tiles(shared_slots, 1));
   const int listed_experts = tokens > kMaxSelfRoutedTokens ? routing.num_experts : 0;
   buffers.expert_counts = carver.take<std::uint32_t>(listed_experts, kCounterStride);
-  buffers.counters = buffers.queue_head;
+  buffers.counters = buffers.tokens_claimed;
   buffers.num_counters = static_cast<int>(carver.used() / sizeof(std::uint32_t));
 
   // The router's ids are distinct. The caller's may all name one expert.

@@ -25,15 +25,27 @@ namespace moefuse::math {
 MOEFUSE_INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
 MOEFUSE_INLINE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
 MOEFUSE_INLINE float exp(float x) { return expf(x); }
-MOEFUSE_INLINE float sqrt(float x) { return sqrtf(x); }
+
+// Two units in the last place, like `exp`. The correctly rounded forms branch, which stops a lane
+// from working on several scores at once.
+MOEFUSE_INLINE float sqrt(float x) {
+  float root;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
+}
+
+// For a divisor of 1 or more. One above 2^126 gives 0.
+MOEFUSE_INLINE float divide(float dividend, float divisor) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+  return dividend * inverse;
+}
 
 // 1 / (1 + exp(-x)) on the special-function unit: about 1e-6 relative, and 0 below x = -87.
 MOEFUSE_INLINE float quick_sigmoid(float x) {
   float power;
-  float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504F));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0F + power));
-  return result;
+  return divide(1.0F, 1.0F + power);
 }
 
 #else
@@ -42,6 +54,7 @@ MOEFUSE_INLINE uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(va
 MOEFUSE_INLINE float from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
 MOEFUSE_INLINE float exp(float x) { return std::exp(x); }
 MOEFUSE_INLINE float sqrt(float x) { return std::sqrt(x); }
+MOEFUSE_INLINE float divide(float dividend, float divisor) { return dividend / divisor; }
 MOEFUSE_INLINE float quick_sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }
 
 #endif

@@ -10,7 +10,7 @@ MOEFUSE_INLINE float decay(float x) { return exp(x < 0.0F ? x : -x); }
 
 MOEFUSE_INLINE float sigmoid(float x) {
   const float e = decay(x);
-  return (x < 0.0F ? e : 1.0F) / (1.0F + e);
+  return divide(x < 0.0F ? e : 1.0F, 1.0F + e);
 }
 
 // log(1 + e) loses e's low bits in the addition, which is all of softplus's negative tail. This
@@ -18,7 +18,7 @@ MOEFUSE_INLINE float sigmoid(float x) {
 // the usual corrections, the series needs no log1p and survives fast-math.
 MOEFUSE_INLINE float softplus(float x) {
   const float e = decay(x);
-  const float twice_z = e / (1.0F + 0.5F * e);
+  const float twice_z = divide(e, 1.0F + 0.5F * e);
   const float z2 = 0.25F * twice_z * twice_z;
   float series = 1.0F / 13.0F;
   series = series * z2 + 1.0F / 11.0F;

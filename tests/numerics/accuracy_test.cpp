@@ -72,7 +72,7 @@ std::vector<RandomLayer> ragged_layers() {
 
 using RandomLayerTest = TableTest<RandomLayer>;
 MOEFUSE_TEST_TABLE(RandomLayerTest, random_layers(), every_backend());
-INSTANTIATE_TEST_SUITE_P(Ragged, RandomLayerTest, cases(ragged_layers(), cpu_backends()),
+INSTANTIATE_TEST_SUITE_P(Ragged, RandomLayerTest, cases(ragged_layers(), every_backend()),
                          testing::PrintToStringParamName());
 
 TEST_P(RandomLayerTest, MatchesFloat64) {

@@ -43,6 +43,9 @@ struct Tile {
   int block;
   int tokens;
   int slots[kTileTokens];
+  // Each slot's row of x or of the intermediate. Entries past `tokens` are valid rows too, whose
+  // products are never stored.
+  uint32_t input_rows[kTileTokens];
 
   MOEFUSE_INLINE bool is_shared() const { return kHasShared && in_shared_bank; }
   MOEFUSE_INLINE bool is_down() const { return phase == Phase::kDown; }
@@ -99,6 +102,7 @@ struct BlockState {
   int expert_counts[kNumExperts];
   // Token tiles in this expert and all before it.
   uint16_t tiles_through[kNumExperts];
+  int first_token;
   int first_position;
   int down_items;
   // Used when the block routes the tokens itself.
@@ -110,13 +114,15 @@ struct BlockState {
   Barrier tile_posted[kTilesInFlight];
   Barrier tile_stored[kTilesInFlight];
   Barrier tile_wanted;
+  Mailbox claimed_position;
 
-  MOEFUSE_INLINE void init_barriers() {
-    for (Barrier& barrier : stage_full) barrier.init(2 * kHalves + kGatherThreads);
-    for (Barrier& barrier : stage_empty) barrier.init(kMathWarps);
+  MOEFUSE_INLINE void init_barriers(int cluster_blocks) {
+    for (Barrier& barrier : stage_full) barrier.init(1 + kHalves + kGatherThreads);
+    for (Barrier& barrier : stage_empty) barrier.init(kMathWarps * cluster_blocks);
     for (Barrier& barrier : tile_posted) barrier.init(1);
     for (Barrier& barrier : tile_stored) barrier.init(kMathWarps);
-    tile_wanted.init(1);
+    tile_wanted.init(cluster_blocks);
+    claimed_position.init();
     fence_async_proxy();  // The barriers exist before the first box lands on them.
   }
 
@@ -131,6 +137,8 @@ struct BlockState {
   }
 };
 static_assert(sizeof(BlockState) <= kExpertsSharedBytes);
+
+MOEFUSE_INLINE int cluster_blocks(const ExpertsParams& params) { return params.paired ? 2 : 1; }
 
 MOEFUSE_INLINE bool is_self_routed(const ExpertsParams& params) {
   return params.tokens <= kMaxSelfRoutedTokens;

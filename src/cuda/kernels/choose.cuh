@@ -67,7 +67,7 @@ class Scorer {
   MOEFUSE_INLINE float operator()(float logit) const {
     if constexpr (kRouting.score == ScoreKind::kSigmoid) return math::sigmoid(logit);
     if constexpr (kRouting.score == ScoreKind::kSqrtSoftplus) return math::sqrt_softplus(logit);
-    return math::exp(logit - largest_) / sum_;
+    return math::divide(math::exp(logit - largest_), sum_);
   }
 
  private:

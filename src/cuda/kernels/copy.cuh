@@ -12,17 +12,17 @@ struct alignas(1024) SwizzledTile {
   static constexpr int kRowBytes = 128;
   static constexpr int kPiecesPerRow = kRowBytes / sizeof(uint4);
 
-  MOEFUSE_INLINE uint4& piece(int row, int index) { return pieces[row][index ^ (row % 8)]; }
+  MOEFUSE_INLINE uint4& piece(uint32_t row, uint32_t index) {
+    return pieces[row][index ^ (row % 8)];
+  }
 
   uint4 pieces[kRows][kPiecesPerRow];
 };
 
-// Reads from L2, never L1, and has it fetch the next 128 bytes too, which the next step will want.
-MOEFUSE_INLINE void copy_async(uint4& destination, const void* source) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(&destination)),
-      "l"(source)
-      : "memory");
+// 16 bytes from L2, never from L1. L2 also fetches the next 128 bytes, which the next step wants.
+MOEFUSE_INLINE void copy_piece_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
 }
 
 MOEFUSE_INLINE void copy_async(float& destination, const float* source) {
@@ -69,9 +69,18 @@ MOEFUSE_INLINE void load_box(SwizzledTile<kRows>& tile, const TensorMapBytes& ma
       : "memory");
 }
 
-MOEFUSE_INLINE void prefetch_box(const TensorMapBytes& map, BoxOrigin origin) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(origin.byte), "r"(origin.row), "r"(origin.matrix));
+// The same, into both blocks of a pair and onto both their barriers, with one read of L2.
+template <int kRows>
+MOEFUSE_INLINE void load_box_for_pair(SwizzledTile<kRows>& tile, const TensorMapBytes& map,
+                                      BoxOrigin origin, Barrier& barrier, CachePolicy policy) {
+  constexpr uint16_t kBothBlocks = 0b11;
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          shared_address(&tile)),
+      "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.matrix), "r"(barrier.address()),
+      "h"(kBothBlocks), "l"(policy.bits)
+      : "memory");
 }
 
 MOEFUSE_INLINE void prefetch_map(const TensorMapBytes& map) {

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/bias.cuh"
 #include "cuda/kernels/combine.cuh"
+#include "cuda/kernels/dispatch.cuh"
 #include "cuda/kernels/intermediate.cuh"
 #include "cuda/kernels/loaders.cuh"
 #include "cuda/kernels/outputs.cuh"
@@ -11,16 +12,17 @@
 
 namespace moefuse::cuda {
 
-constexpr int kMathRegisters = 232;
-constexpr int kFeederRegisters = 40;
+constexpr int kMathRegisters = 224;
+constexpr int kFeederRegisters = 56;
 static_assert(kMathThreads * kMathRegisters + (kExpertsThreads - kMathThreads) * kFeederRegisters <=
               64 * 1024);
 
 template <typename Sums>
-MOEFUSE_INLINE void compute_tile(const ExpertsParams& params, BlockState& state, Cursor& cursor,
-                                 const Tile& tile) {
+MOEFUSE_INLINE void compute_tile(const ExpertsParams& params, BlockState& state,
+                                 StageReader& reader, const Tile& tile) {
   Sums sums = {};
-  multiply(sums, state, cursor, tile.depth_blocks());
+  multiply(sums, reader, tile.depth_blocks());
+  reader.end_tile();
   add_bias(sums, params, state, tile);
   if (tile.is_down()) {
     store_outputs(sums, params, tile);
@@ -30,20 +32,20 @@ MOEFUSE_INLINE void compute_tile(const ExpertsParams& params, BlockState& state,
 }
 
 MOEFUSE_INLINE void compute_tiles(const ExpertsParams& params, BlockState& state) {
-  Cursor cursor;
+  StageReader reader(params, state);
   for (uint32_t number = 0;; ++number) {
     const Tile& tile = state.wait_for_tile(number);
     if (tile.phase == Phase::kEnd) return;
     if (tile.tokens > params.swap_limit) {
-      compute_tile<TokenRowSums>(params, state, cursor, tile);
+      compute_tile<TokenRowSums>(params, state, reader, tile);
     } else if (tile.tokens > 64) {
-      compute_tile<WeightRowSums<kMaxSwappedTokens>>(params, state, cursor, tile);
+      compute_tile<WeightRowSums<kMaxSwappedTokens>>(params, state, reader, tile);
     } else if (tile.tokens > 32) {
-      compute_tile<WeightRowSums<64>>(params, state, cursor, tile);
+      compute_tile<WeightRowSums<64>>(params, state, reader, tile);
     } else if (tile.tokens > 16) {
-      compute_tile<WeightRowSums<32>>(params, state, cursor, tile);
+      compute_tile<WeightRowSums<32>>(params, state, reader, tile);
     } else {
-      compute_tile<WeightRowSums<16>>(params, state, cursor, tile);
+      compute_tile<WeightRowSums<16>>(params, state, reader, tile);
     }
     // Hands this warp's stores to the scheduler, which releases them to the other blocks.
     state.tile_stored[number % kTilesInFlight].arrive_as_warp();
@@ -52,7 +54,7 @@ MOEFUSE_INLINE void compute_tiles(const ExpertsParams& params, BlockState& state
 
 // All that can be done while the earlier kernels are still running.
 MOEFUSE_INLINE void set_up(const ExpertsParams& params, BlockState& state) {
-  if (threadIdx.x == 0) state.init_barriers();
+  if (threadIdx.x == 0) state.init_barriers(cluster_blocks(params));
   if (threadIdx.x == kWeightWarp * kWarpSize) {
     for (int bank = 0; bank < (kHasShared ? kBanks : 1); ++bank) {
       prefetch_map(params.banks[bank].gate_up.map);
@@ -61,23 +63,7 @@ MOEFUSE_INLINE void set_up(const ExpertsParams& params, BlockState& state) {
   }
   for (int e = threadIdx.x; e < kNumExperts; e += kExpertsThreads) state.expert_counts[e] = 0;
   __syncthreads();
-}
-
-MOEFUSE_INLINE void count_slots(const ExpertsParams& params, BlockState& state) {
-  if (is_self_routed(params)) {
-    for (int token = warp_index(); token < params.tokens; token += kExpertsThreads / kWarpSize) {
-      const LaneChoice choice = choose(params.source, token);
-      if (lane_index() >= kTopK) continue;
-      state.ids[token * kTopK + lane_index()] = choice.id;
-      state.routing_weights[token * kTopK + lane_index()] = choice.weight;
-      if (choice.id != kSkipped) atomicAdd(&state.expert_counts[choice.id], 1);
-    }
-  } else {
-    for (int e = threadIdx.x; e < kNumExperts; e += kExpertsThreads) {
-      state.expert_counts[e] = params.workspace.expert_counts[e * kCounterStride];
-    }
-  }
-  __syncthreads();
+  if (params.paired) sync_cluster();
 }
 
 extern "C" __global__ void __launch_bounds__(kExpertsThreads, 1)
@@ -89,8 +75,10 @@ extern "C" __global__ void __launch_bounds__(kExpertsThreads, 1)
   let_next_kernel_start();
   set_up(params, state);
   wait_for_earlier_kernels();
-  if (threadIdx.x == kSchedulerWarp * kWarpSize) state.first_position = claim_position(params);
-  count_slots(params, state);
+  if (threadIdx.x == kExpertsThreads - 1 && rank_in_cluster() == 0) {
+    state.first_position = claim_position(params);
+  }
+  dispatch(params, state);
 
   if (warp < kMathWarps) {
     grow_registers_to<kMathRegisters>();

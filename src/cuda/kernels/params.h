@@ -29,30 +29,33 @@ constexpr int padded_width(int width) { return round_up(width, kBlock); }
 constexpr int scale_pitch(int width) { return round_up(ceil_div(width, kBlock), kScalesPerPiece); }
 
 // Up to this many tokens, every block of the expert kernel routes them all for itself, which is
-// quicker than a launch that does it once.
-constexpr int kMaxSelfRoutedTokens = 32;
+// quicker than sharing them out and waiting for each other.
+constexpr int kMaxSelfRoutedTokens = 24;
 // Counters that many blocks add to get a 32-byte sector each.
 constexpr int kCounterStride = 8;
 
 constexpr int kExpertsThreads = 384;
 constexpr int kExpertsSharedBytes = 227 * 1024;
-// The kernels that give each token a warp.
-constexpr int kRoutingWarps = 4;
+constexpr int kRouteWarps = 4;
 
 // How a block of the first kernel divides the router GEMM.
 struct LogitsTiling {
   int tokens;
   int experts;
   int warps;
+  // Dynamic shared memory.
+  int shared_bytes;
 };
-constexpr LogitsTiling kSmallLogits = {16, 8, 16};
-constexpr LogitsTiling kMediumLogits = {32, 32, 8};
-constexpr LogitsTiling kLargeLogits = {128, 128, 8};
-constexpr int kLargeLogitsSharedBytes = 193 * 1024;
+// On mma, for any format.
+constexpr LogitsTiling kSmallMmaLogits = {16, 8, 16, 0};
+constexpr LogitsTiling kLargeMmaLogits = {32, 32, 8, 0};
+// On wgmma, for aligned BF16.
+constexpr LogitsTiling kSmallWgmmaLogits = {64, 32, 4, 97 * 1024};
+constexpr LogitsTiling kLargeWgmmaLogits = {128, 128, 8, 193 * 1024};
 // The router GEMM sums runs of this many products from zero, then adds the runs in order. Every
 // tiling keeps to that, and so gives the same bits.
 constexpr int kLogitsRun = 256;
-// Groups of 128 inputs that one warp of the first kernel quantises.
+// Groups of 128 inputs that one warp of the first kernel quantises at once.
 constexpr int kGroupsPerWarp = 16;
 
 enum class Element : uint8_t { kF32, kF16, kBF16, kI32, kI64 };
@@ -95,6 +98,8 @@ struct Workspace {
   // The span that holds every counter. The first kernel zeroes it.
   uint32_t* counters;
   int num_counters;
+  uint32_t* tokens_claimed;
+  uint32_t* tokens_routed;
   uint32_t* queue_head;
   uint32_t* finished_down;
   // [E, kCounterStride]
@@ -133,20 +138,14 @@ struct PrepareParams {
   Matrix logit_bias;
   Workspace workspace;
   int tokens;
-  // The blocks after these quantise x.
+  // The blocks after these quantise x. If there are none, these do.
   int logits_blocks;
 };
 
-struct LargePrepareParams {
+struct BoxedPrepareParams {
   TensorMapBytes x;
   TensorMapBytes router_weight;
   PrepareParams common;
-};
-
-struct DispatchParams {
-  ChoiceSource source;
-  Workspace workspace;
-  int tokens;
 };
 
 struct ProjectionWeights {
@@ -172,6 +171,8 @@ struct ExpertsParams {
   // The most tokens in a tile, and the most in one that has its operands swapped.
   int tile_tokens;
   int swap_limit;
+  // Launched in clusters of two blocks, which divide the tokens and share the weights.
+  bool paired;
   bool out_is_aligned;
 };
 

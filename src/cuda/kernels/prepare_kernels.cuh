@@ -2,11 +2,13 @@
 // zeroes the counters. Needs `kInput`.
 #pragma once
 
-#include "cuda/kernels/large_logits.cuh"
-#include "cuda/kernels/logits.cuh"
+#include "cuda/kernels/mma_logits.cuh"
 #include "cuda/kernels/quantize.cuh"
+#include "cuda/kernels/wgmma_logits.cuh"
 
 namespace moefuse::cuda {
+
+constexpr int kRowGroups = ceil_div(kInput.hidden, kBlock);
 
 MOEFUSE_INLINE void zero_counters(const Workspace& workspace) {
   if (blockIdx.x + 1 != gridDim.x) return;
@@ -14,8 +16,7 @@ MOEFUSE_INLINE void zero_counters(const Workspace& workspace) {
 }
 
 // Groups are numbered through all the tokens, and this warp takes `kGroupsPerWarp` of them.
-MOEFUSE_INLINE void quantize_input(const PrepareParams& params, int first_group) {
-  constexpr int kRowGroups = ceil_div(kInput.hidden, kBlock);
+MOEFUSE_INLINE void quantize_groups(const PrepareParams& params, int first_group) {
   constexpr int kGroupsAtOnce = kWarpSize / kLanesPerGroup;
   constexpr int kRounds = kGroupsPerWarp / kGroupsAtOnce;
   using Values = Packed<kInput.x, kValuesPerLane>;
@@ -42,41 +43,63 @@ MOEFUSE_INLINE void quantize_input(const PrepareParams& params, int first_group)
   }
 }
 
+// The blocks that have no logits to compute.
 template <LogitsTiling kTiling>
-MOEFUSE_INLINE void prepare(const PrepareParams& params) {
-  let_next_kernel_start();
-  const int quantize_block = static_cast<int>(blockIdx.x) - params.logits_blocks;
-  if (kInput.num_logits > 0 && quantize_block < 0) {
-    const LogitsTile<kTiling.tokens, kTiling.experts, kTiling.warps> tile(params);
-    tile.prefetch_weights();
-    wait_for_earlier_kernels();
-    tile.compute();
-  } else {
-    wait_for_earlier_kernels();
-    zero_counters(params.workspace);
-    quantize_input(params, (quantize_block * kTiling.warps + warp_index()) * kGroupsPerWarp);
+MOEFUSE_INLINE void quantize_inputs(const PrepareParams& params) {
+  wait_for_earlier_kernels();
+  zero_counters(params.workspace);
+  const int warps = (gridDim.x - params.logits_blocks) * kTiling.warps;
+  const int warp = (blockIdx.x - params.logits_blocks) * kTiling.warps + warp_index();
+#pragma unroll 1
+  for (int first = warp * kGroupsPerWarp; first < params.tokens * kRowGroups;
+       first += warps * kGroupsPerWarp) {
+    quantize_groups(params, first);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kSmallLogits.warps* kWarpSize, 1)
-    moefuse_prepare_small(const __grid_constant__ PrepareParams params) {
-  prepare<kSmallLogits>(params);
-}
-
-extern "C" __global__ void __launch_bounds__(kMediumLogits.warps* kWarpSize, 2)
-    moefuse_prepare_medium(const __grid_constant__ PrepareParams params) {
-  prepare<kMediumLogits>(params);
-}
-
-// Only for aligned BF16 inputs and router weights.
-extern "C" __global__ void __launch_bounds__(kLargeLogits.warps* kWarpSize, 1)
-    moefuse_prepare_large(const __grid_constant__ LargePrepareParams params) {
-  extern __shared__ LargeLogitsTile::Shared logits_shared[];
+template <LogitsTiling kTiling>
+MOEFUSE_INLINE void prepare_on_mma(const PrepareParams& params) {
   let_next_kernel_start();
-  const LargeLogitsTile tile(params, logits_shared[0]);
+  if (kInput.num_logits == 0 || blockIdx.x >= params.logits_blocks) {
+    return quantize_inputs<kTiling>(params);
+  }
+  const MmaLogits<kTiling.tokens, kTiling.experts, kTiling.warps> logits(params);
+  logits.prefetch_weights();
+  wait_for_earlier_kernels();
+  logits.compute();
+}
+
+extern __shared__ SwizzledTile<8> dynamic_shared[];
+
+template <LogitsTiling kTiling>
+MOEFUSE_INLINE void prepare_on_wgmma(const BoxedPrepareParams& params) {
+  using Logits = WgmmaLogits<kTiling>;
+  let_next_kernel_start();
+  if (blockIdx.x >= params.common.logits_blocks) return quantize_inputs<kTiling>(params.common);
+  const Logits logits(params, *reinterpret_cast<typename Logits::Shared*>(dynamic_shared));
   wait_for_earlier_kernels();
   zero_counters(params.common.workspace);
-  tile.compute();
+  logits.compute();
+}
+
+extern "C" __global__ void __launch_bounds__(kSmallMmaLogits.warps* kWarpSize, 1)
+    moefuse_prepare_small_mma(const __grid_constant__ PrepareParams params) {
+  prepare_on_mma<kSmallMmaLogits>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kLargeMmaLogits.warps* kWarpSize, 2)
+    moefuse_prepare_large_mma(const __grid_constant__ PrepareParams params) {
+  prepare_on_mma<kLargeMmaLogits>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kSmallWgmmaLogits.warps* kWarpSize, 2)
+    moefuse_prepare_small_wgmma(const __grid_constant__ BoxedPrepareParams params) {
+  prepare_on_wgmma<kSmallWgmmaLogits>(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kLargeWgmmaLogits.warps* kWarpSize, 1)
+    moefuse_prepare_large_wgmma(const __grid_constant__ BoxedPrepareParams params) {
+  prepare_on_wgmma<kLargeWgmmaLogits>(params);
 }
 
 }  // namespace moefuse::cuda

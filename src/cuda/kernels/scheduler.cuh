@@ -5,10 +5,10 @@
 
 namespace moefuse::cuda {
 
-// Only lane 0's result counts. Even the first tile is claimed, never derived from the block's
-// number, because a block that is not resident must not own anything.
+// For one thread of the cluster's first block. Even the first tile is claimed, never derived from
+// the block's number, because a block that is not resident must not own anything.
 MOEFUSE_INLINE int claim_position(const ExpertsParams& params) {
-  return lane_index() == 0 ? atomicAdd(params.workspace.queue_head, 1U) : 0;
+  return atomicAdd(params.workspace.queue_head, 1U);
 }
 
 class Scheduler {
@@ -20,20 +20,17 @@ class Scheduler {
               .routed_gate_up_blocks = ceil_div(kExperts.routed.width, kBlock),
               .shared_gate_up_blocks = ceil_div(kExperts.shared.width, kBlock),
               .down_blocks = kDownBlocks,
-              .workers = static_cast<int>(gridDim.x)};
-    if (lane_index() == 0) state.down_items = queue_.down_items();
+              .workers = static_cast<int>(gridDim.x) >> params.paired};
+    if (lane_index() == 0) state.down_items = queue_.down_items() * cluster_blocks(params);
     __syncwarp();
   }
 
   MOEFUSE_INLINE void run() {
-    int position = state_.first_position;
     for (uint32_t number = 0;; ++number) {
+      const int position = lane_index() == 0 ? next_position(number) : 0;
       const bool has_tile = post(number, __shfl_sync(kAllLanes, position, 0));
       if (number > 0) retire(number - 1);
       if (!has_tile) break;
-      // Claiming late keeps the load even, and starts tiles that share weights at the same time.
-      state_.tile_wanted.wait(number);
-      position = claim_position(params_);
     }
     // Releases the outputs of all this block's down tiles to the combine.
     if (lane_index() == 0 && down_tiles_ > 0) {
@@ -42,10 +39,25 @@ class Scheduler {
   }
 
  private:
-  // Both divisors are constants.
+  MOEFUSE_INLINE int next_position(uint32_t number) const {
+    if (rank_in_cluster() != 0) return state_.claimed_position.receive(number);
+    // Claiming late keeps the load even, and starts tiles that share weights at the same time.
+    // The partner has read its mail by then, since it too has asked for the next tile.
+    if (number > 0) state_.tile_wanted.wait(number - 1);
+    const int position = number == 0 ? state_.first_position : claim_position(params_);
+    if (params_.paired) state_.claimed_position.send(position);
+    return position;
+  }
+
+  // For a pair, the queue's token tiles are twice as tall. Both divisors are constants.
   MOEFUSE_INLINE int tiles_for(uint32_t slots) const {
-    return params_.tile_tokens == kTileTokens ? ceil_div(slots, kTileTokens)
-                                              : ceil_div(slots, kMaxSwappedTokens);
+    return share_of(params_.tile_tokens == kTileTokens ? ceil_div(slots, kTileTokens)
+                                                       : ceil_div(slots, kMaxSwappedTokens));
+  }
+
+  // What one block of the cluster takes, rounded up.
+  MOEFUSE_INLINE int share_of(int count) const {
+    return (count + params_.paired) >> params_.paired;
   }
 
   MOEFUSE_INLINE int number_token_tiles() const {
@@ -95,8 +107,11 @@ class Scheduler {
     const int tiles = tiles_for(count);
     const int first_tile = is_shared ? 0 : state_.tiles_through[expert] - tiles;
     const TilePlace place = place_in_expert(item.index - first_tile * blocks, tiles, blocks);
-    const int first = place.token_tile * params_.tile_tokens;
-    const int tokens = min(count - first, params_.tile_tokens);
+    const int height = params_.tile_tokens * cluster_blocks(params_);
+    const int rows = min(count - place.token_tile * height, height);
+    const int skipped = rank_in_cluster() * share_of(rows);
+    const int first = place.token_tile * height + skipped;
+    const int tokens = min(rows - skipped, share_of(rows));
 
     if (is_shared) {
       for (int i = lane_index(); i < tokens; i += kWarpSize) tile.slots[i] = first + i;
@@ -105,16 +120,27 @@ class Scheduler {
     } else {
       copy_slots(expert, first, tokens, tile);
     }
+    __syncwarp();
+    name_input_rows(item.phase == Phase::kDown || is_shared, tokens, tile);
     if (lane_index() != 0) return;
     tile.in_shared_bank = is_shared;
     tile.is_only_reader = tiles == 1;
     tile.expert = expert;
-    tile.token_tile = first_tile + place.token_tile;
+    tile.token_tile = (first_tile + place.token_tile) * cluster_blocks(params_) + rank_in_cluster();
     tile.block = place.block;
     tile.tokens = tokens;
     // Looking now saves the gather warps a trip to L2. Waiting here would hold up the weights.
     tile.input_is_ready = item.phase == Phase::kGateUp ||
                           load_acquire(tile.finished_gate_up(params_)) >= gate_up_blocks;
+  }
+
+  static MOEFUSE_INLINE void name_input_rows(bool rows_are_slots, int tokens, Tile& tile) {
+#pragma unroll
+    for (int first = 0; first < kTileTokens; first += kWarpSize) {
+      const int row = first + lane_index();
+      const uint32_t slot = tokens == 0 ? 0 : tile.slots[min(row, tokens - 1)];
+      tile.input_rows[row] = rows_are_slots ? slot : slot / kTopK;
+    }
   }
 
   MOEFUSE_INLINE void copy_slots(int expert, int first, int tokens, Tile& tile) const {

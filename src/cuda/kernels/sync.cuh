@@ -9,6 +9,21 @@ MOEFUSE_INLINE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+MOEFUSE_INLINE uint32_t rank_in_cluster() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+MOEFUSE_INLINE uint32_t address_in_block(const void* pointer, uint32_t rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
 // Spins until `is_done()`. After 8 to 13 seconds it traps, so that a fault cannot hang the card.
 template <typename Condition>
 MOEFUSE_INLINE void spin_until(Condition is_done) {
@@ -36,6 +51,12 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // On this barrier's twin in the cluster's block `rank`, which may be this one.
+  MOEFUSE_INLINE void arrive_in_block(uint32_t rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank))
+                 : "memory");
+  }
+
   // One arrival for the warp, after every lane's earlier reads and writes.
   MOEFUSE_INLINE void arrive_as_warp() {
     __syncwarp();
@@ -49,7 +70,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's earlier `copy_async` calls have landed.
+  // Arrives once this thread's earlier asynchronous copies have landed.
   MOEFUSE_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
@@ -74,6 +95,37 @@ class Barrier {
  private:
   uint64_t state_;
 };
+
+// Carries one integer at a time from the first block of a pair to the second.
+class Mailbox {
+ public:
+  MOEFUSE_INLINE void init() { delivered_.init(1); }
+
+  // The last message must have been received.
+  MOEFUSE_INLINE void send(int value) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+            address_in_block(&value_, 1)),
+        "r"(value), "r"(address_in_block(&delivered_, 1))
+        : "memory");
+  }
+
+  // For one thread.
+  MOEFUSE_INLINE int receive(uint32_t number) {
+    delivered_.arrive_expecting(sizeof(value_));
+    delivered_.wait(number);
+    return value_;
+  }
+
+ private:
+  Barrier delivered_;
+  int value_;
+};
+
+// For every thread of the cluster. Afterwards its blocks may use each other's barriers.
+MOEFUSE_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Orders ordinary accesses to shared memory before those of wgmma and of the tensor memory
 // accelerator, which go through the asynchronous proxy.

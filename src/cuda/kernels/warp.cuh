@@ -12,6 +12,21 @@ MOEFUSE_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the whole warp agrees, so it can use uniform registers.
 MOEFUSE_INLINE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
+// The same value, which the compiler can no longer recompute. Short of registers, it otherwise
+// rebuilds whatever derives from the thread's number inside the hottest loops.
+template <typename T>
+MOEFUSE_INLINE T opaque(T value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+// True in one lane. The compiler knows that, and issues the lane's bulk copies without a loop.
+MOEFUSE_INLINE bool is_elected_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 // A tensor-core fragment gives each row to a quad of four lanes, and two adjacent columns in every
 // eight to each lane of the quad.
 MOEFUSE_INLINE int quad_index() { return lane_index() / 4; }

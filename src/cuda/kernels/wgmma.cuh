@@ -46,10 +46,11 @@ class SharedOperand {
   MOEFUSE_INLINE SharedOperand(const SwizzledTile<kRows>& tile, int first_row = 0)
       : start_(shared_address(tile.pieces[first_row]) / 16) {}
 
-  MOEFUSE_INLINE uint64_t descriptor(int step) const {
+  // The instruction's descriptor.
+  MOEFUSE_INLINE uint64_t step(int index) const {
     constexpr uint64_t kSwizzle128 = 1ULL << 62;
     constexpr uint64_t kEightRowStride = (1024ULL / 16) << 32;
-    return kSwizzle128 | kEightRowStride | (start_ + 2 * step);
+    return kSwizzle128 | kEightRowStride | (start_ + 2 * index);
   }
 
  private:
@@ -101,6 +102,7 @@ MOEFUSE_WGMMA(wgmma_fp8, 32, 16, "k32.f32.e4m3.e4m3", "%16, %17, p, 1, 1", "%18"
 MOEFUSE_WGMMA(wgmma_fp8, 64, 32, "k32.f32.e4m3.e4m3", "%32, %33, p, 1, 1", "%34")
 MOEFUSE_WGMMA(wgmma_fp8, 96, 48, "k32.f32.e4m3.e4m3", "%48, %49, p, 1, 1", "%50")
 MOEFUSE_WGMMA(wgmma_fp8, 128, 64, "k32.f32.e4m3.e4m3", "%64, %65, p, 1, 1", "%66")
+MOEFUSE_WGMMA(wgmma_bf16, 32, 16, "k16.f32.bf16.bf16", "%16, %17, p, 1, 1, 0, 0", "%18")
 MOEFUSE_WGMMA(wgmma_bf16, 128, 64, "k16.f32.bf16.bf16", "%64, %65, p, 1, 1, 0, 0", "%66")
 // clang-format on
 
@@ -111,7 +113,7 @@ MOEFUSE_INLINE void start_fp8_block(Fragment<kColumns>& d, SharedOperand a, Shar
   begin_products();
 #pragma unroll
   for (int step = 0; step < kStepsPerTile; ++step) {
-    wgmma_fp8(d, a.descriptor(step), b.descriptor(step), step > 0);
+    wgmma_fp8(d, a.step(step), b.step(step), step > 0);
   }
   commit_products();
 }

@@ -71,9 +71,9 @@ MOEFUSE_INLINE void store_logit(const PrepareParams& params, int token, int expe
 }
 
 template <int kTokens, int kExperts, int kWarps>
-class LogitsTile {
+class MmaLogits {
  public:
-  MOEFUSE_INLINE explicit LogitsTile(const PrepareParams& params)
+  MOEFUSE_INLINE explicit MmaLogits(const PrepareParams& params)
       : params_(params),
         first_token_(blockIdx.x / kExpertTiles * kTokens),
         first_expert_(blockIdx.x % kExpertTiles * kExperts) {}
