@@ -13,6 +13,7 @@ target_sources(moefuse PRIVATE
   kernel.cpp
   memory.cpp
   nvrtc.cpp
+  pieces.cpp
   pipeline.cpp
   programs.cpp
   route.cpp

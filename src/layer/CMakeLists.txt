@@ -1,1 +1,1 @@
-target_sources(moefuse PRIVATE device.cpp layer.cpp memory.cpp)
+target_sources(moefuse PRIVATE device.cpp layer.cpp memory.cpp pieces.cpp)

@@ -1,0 +1,13 @@
+// The activation and the weighted sum on their own. Arguments arrive validated, and not empty.
+#pragma once
+
+#include "math/activation.h"
+#include "moefuse/tensor.h"
+
+namespace moefuse::cpu {
+
+void activate(const Tensor& gate, const Tensor& up, math::ActivationParams params,
+              const Tensor& out);
+void reduce(const Tensor& values, const Tensor& weights, const Tensor& out);
+
+}  // namespace moefuse::cpu
