@@ -28,7 +28,7 @@ target_compile_features(moefuse PUBLIC cxx_std_20)
 target_link_libraries(moefuse PRIVATE
   $<BUILD_INTERFACE:moefuse_internal> fmt::fmt OpenMP::OpenMP_CXX)
 
-foreach(folder core reference cpu cuda layer checkpoint)
+foreach(folder core reference cpu cuda layer graph checkpoint)
   add_subdirectory(src/${folder})
 endforeach()
 add_subdirectory(cli)
