@@ -21,7 +21,8 @@ FIND_NVRTC := import os, moefuse; print(os.environ["MOEFUSE_NVRTC"])
 RUN := nvrtc=$$(PYTHONPATH=python $(PYTHON) -c '$(FIND_NVRTC)') && MOEFUSE_NVRTC=$$nvrtc \
   MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" PYTHONPATH="$(CURDIR)/build/python"
 
-.PHONY: build demo test test-full bench-gpu lint format configure build-packages lint-tools
+.PHONY: build demo test test-full record-fusions bench-gpu lint format configure build-packages \
+  lint-tools
 .NOTPARALLEL:
 
 build: configure
@@ -37,6 +38,9 @@ test-full: CTEST_OPTIONS := --preset full
 test test-full: build $(VENV)/.installed-test
 	$(RUN) ctest $(CTEST_OPTIONS)
 	$(RUN) $(PYTHON) -m pytest
+
+record-fusions: build $(VENV)/.installed-test
+	$(RUN) $(PYTHON) tests/python/fusion_table.py
 
 bench-gpu: configure $(VENV)/.installed-bench
 	cmake --build --preset dev --parallel $(JOBS) --target moefuse_package

@@ -12,7 +12,8 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/moefuse)
 
 # It links to neither Python nor tvm-ffi: importing tvm_ffi makes the latter's symbols global.
 add_library(moefuse_python MODULE
-  native/arguments.cpp native/dlpack.cpp native/function.cpp native/module.cpp native/specs.cpp)
+  native/arguments.cpp native/dlpack.cpp native/function.cpp native/graph.cpp native/module.cpp
+  native/specs.cpp)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
 target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal)
 target_link_options(moefuse_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
@@ -24,6 +25,13 @@ add_custom_target(moefuse_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
   COMMENT "Assembling the Python package")
 add_dependencies(moefuse_package moefuse_cli moefuse_python)
+
+# PyTorch finds the back end by an entry point, which a wheel gets from pyproject.toml.
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml entry_point REGEX "^moefuse = .*:backend")
+string(REPLACE "\"" "" entry_point "${entry_point}")
+set(metadata ${package}-${PROJECT_VERSION}.dist-info)
+file(WRITE ${metadata}/METADATA "Name: moefuse\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\n${entry_point}\n")
 
 function(bundle file)
   add_custom_command(TARGET moefuse_package POST_BUILD

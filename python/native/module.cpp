@@ -7,6 +7,7 @@
 #include "core/validate.h"
 #include "dlpack.h"
 #include "function.h"
+#include "graph.h"
 #include "moefuse/layer.h"
 #include "specs.h"
 
@@ -161,3 +162,7 @@ MOEFUSE_EXPORT(make_layer)
 MOEFUSE_EXPORT(load_layer)
 MOEFUSE_EXPORT(reinterpret)
 MOEFUSE_EXPORT(wait)
+MOEFUSE_EXPORT(make_plan)
+MOEFUSE_EXPORT(fusion_counts)
+MOEFUSE_EXPORT(make_activate)
+MOEFUSE_EXPORT(reduce)

@@ -18,7 +18,8 @@ def python(*arguments, **environment):
 
 
 def test_public_names():
-    assert sorted(moefuse.__all__) == ["Activation", "Experts", "Layer", "Routing", "route"]
+    names = ["Activation", "Experts", "Layer", "Routing", "fusion_counts", "route"]
+    assert sorted(moefuse.__all__) == names
     assert all(callable(getattr(moefuse, name)) for name in moefuse.__all__)
     assert not hasattr(moefuse, "native")
     assert (PACKAGE / "py.typed").is_file()

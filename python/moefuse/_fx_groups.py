@@ -1,0 +1,85 @@
+"""What a rewritten FX graph calls in place of a group's nodes."""
+
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from moefuse._layer import Experts, Layer, route
+from moefuse._native import native
+from moefuse._spec import Activation, Routing
+
+
+class FusedGroup(torch.nn.Module):
+    """Takes the shape of each output, then the inputs in the order of the plan."""
+
+    def __init__(self, group: dict[str, Any], dtypes: list[torch.dtype]) -> None:
+        super().__init__()
+        self._pattern: str = group["pattern"]
+        # Only their first axis may be T. The planner's value for it is that of the trace.
+        self._shapes = {role: shape for role, (_, shape) in group["inputs"].items()}
+        self._dtypes = dtypes
+        self._activation = Activation(*group["activation"])
+        if self._pattern in ("routing", "layer"):
+            self._routing = Routing(*group["routing"])
+        if self._pattern == "activation":
+            self._activate_rows = native.make_activate(*astuple(self._activation))
+
+    def forward(self, shapes: list[list[int]], *inputs: torch.Tensor) -> list[torch.Tensor]:
+        operands = dict(zip(self._shapes, (tensor.detach() for tensor in inputs), strict=True))
+        if 0 in shapes[0]:
+            empty = [inputs[0].new_empty(shape) for shape in shapes]
+            return [out.to(dtype) for out, dtype in zip(empty, self._dtypes, strict=True)]
+        if self._pattern == "routing":
+            results = self._route(operands)
+        else:
+            results = (inputs[0].new_empty(shapes[0], dtype=self._dtypes[0]),)
+            getattr(self, f"_{self._pattern}_into")(results[0], operands)
+        return [
+            result.to(dtype).view(shape)
+            for result, dtype, shape in zip(results, self._dtypes, shapes, strict=True)
+        ]
+
+    def _as_planned(self, operands: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        shaped = {}
+        for role, tensor in operands.items():
+            if role == "selection_bias":
+                tensor = tensor.float()
+            shaped[role] = _rows(tensor, -1, *self._shapes[role][1:])
+        return shaped
+
+    def _route(self, operands: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return route(routing=self._routing, **self._as_planned(operands))
+
+    def _activation_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
+        tensors = operands["gate"], operands["up"], out
+        width = out.shape[-1] if out.dim() else 1
+        self._activate_rows(*(_rows(tensor, -1, width) for tensor in tensors))
+
+    def _reduce_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
+        rows = out.view(-1, self._shapes["values"][-1])
+        weights = _rows(operands["weights"], len(rows), -1)
+        native.reduce(_rows(operands["values"], *weights.shape, rows.shape[1]), weights, rows)
+
+    def _experts_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
+        weights = self._as_planned(operands)
+        x, ids, slot_weights = (weights.pop(role) for role in ("x", "ids", "weights"))
+        # PyTorch counts a negative index from the end, where the library would skip it.
+        ids = torch.where(ids < 0, ids + len(weights["down"]), ids)
+        self._experts(weights)(x, _rows(ids, *ids.shape), slot_weights, out=out.view(x.shape))
+
+    def _layer_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
+        weights = self._as_planned(operands)
+        x, router = weights.pop("x"), weights.pop("router_weight")
+        biases: Any = {role: weights.pop(role, None) for role in ("selection_bias", "logit_bias")}
+        Layer(router, self._routing, self._experts(weights), **biases)(x, out=out.view(x.shape))
+
+    def _experts(self, weights: dict[str, Any]) -> Experts:
+        # Made for each call: layers of one shape share a graph, and bring their own weights.
+        return Experts(activation=self._activation, **weights)
+
+
+def _rows(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+    """A copy is needed only where a kernel has chosen other strides than the trace foresaw."""
+    rows = tensor.reshape(shape)
+    return rows if rows.stride(-1) == 1 else rows.contiguous()

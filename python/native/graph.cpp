@@ -1,0 +1,143 @@
+#include "graph.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "core/fail.h"
+#include "dlpack.h"
+#include "function.h"
+#include "layer/pieces.h"
+#include "moefuse/graph.h"
+#include "specs.h"
+
+namespace moefuse::python {
+namespace {
+
+// In the order of `graph::Op`.
+constexpr std::array<std::string_view, 28> kOpNames = {
+    "input",    "other",   "reshape",     "slice",  "expand",  "copy",       "fill",
+    "add",      "mul",     "div",         "affine", "clamp",   "sigmoid",    "silu",
+    "softplus", "sqrt",    "softmax",     "swiglu", "sum",     "top_k",      "gather",
+    "scatter",  "is_zero", "masked_fill", "linear", "mat_vec", "mat_mul_id", "add_id"};
+static_assert(kOpNames.size() == static_cast<std::size_t>(graph::Op::kAddId) + 1);
+
+graph::Op read_op(Arguments& arguments) {
+  const std::string_view name = arguments.text("op");
+  const auto* const found = std::ranges::find(kOpNames, name);
+  if (found == kOpNames.end()) fail("op: expected one of the planner's, got '{}'", name);
+  return static_cast<graph::Op>(found - kOpNames.begin());
+}
+
+// A length, then the entries.
+template <typename Integer>
+std::vector<Integer> read_list(Arguments& arguments, std::string_view name) {
+  std::vector<Integer> list;
+  for (int left = arguments.integer(name); left > 0; --left)
+    list.push_back(arguments.integer(name));
+  return list;
+}
+
+void read_dtype(Arguments& arguments, graph::Node& node) {
+  const std::string_view name = arguments.text("dtype");
+  node.is_opaque = true;
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64}) {
+    if (name != to_string(dtype)) continue;
+    node.value.dtype = dtype;
+    node.is_opaque = false;
+  }
+}
+
+graph::Node read_node(Arguments& arguments) {
+  graph::Node node{.op = read_op(arguments), .inputs = read_list<int>(arguments, "inputs")};
+  node.value.shape = Dims(read_list<std::int64_t>(arguments, "shape"));
+  node.value.strides = Dims(read_list<std::int64_t>(arguments, "strides"));
+  read_dtype(arguments, node);
+  const std::optional<int> gpu = arguments.optional(&Arguments::integer, "gpu");
+  node.value.device = gpu ? Device::cuda(*gpu) : Device::cpu();
+  node.is_output = arguments.boolean("is_output");
+  node.axis = arguments.integer("axis");
+  node.start = arguments.integer("start");
+  node.count = arguments.integer("count");
+  node.factor = arguments.real("factor");
+  node.offset = arguments.real("offset");
+  node.lower = arguments.real("lower");
+  node.upper = arguments.real("upper");
+  node.name = arguments.text("name");
+  return node;
+}
+
+std::string json_of(const std::vector<graph::Operand>& operands) {
+  std::vector<std::string> entries;
+  for (const auto& [role, node, view] : operands) {
+    entries.push_back(fmt::format(R"("{}": [{}, {}])", role, node, to_string(view.shape)));
+  }
+  return fmt::format("{{{}}}", fmt::join(entries, ", "));
+}
+
+// The specs are lists, in the order of the Python constructors' parameters.
+std::string json_of(const graph::Group& group) {
+  const Routing& routing = group.routing;
+  const Activation& activation = group.activation;
+  return fmt::format(
+      R"({{"pattern": "{}", "nodes": [{}], "position": {}, "inputs": {}, "outputs": {}, )"
+      R"("routing": [{}, {}, "{}", {}, {}, {}, {}, {}, {}, {}], )"
+      R"("activation": ["{}", {}, {}, {}, {}]}})",
+      to_string(group.pattern), fmt::join(group.nodes, ", "), group.position, json_of(group.inputs),
+      json_of(group.outputs), routing.num_experts, routing.top_k, to_string(routing.score),
+      routing.normalize, routing.norm_min, routing.norm_eps, routing.scale, routing.num_groups,
+      routing.top_groups, routing.group_top, to_string(activation.kind), activation.alpha,
+      activation.up_bias, activation.clamp ? fmt::format("{}", *activation.clamp) : "null",
+      activation.clamp_after);
+}
+
+Tensor read_view(Arguments& arguments, std::string_view name) {
+  return view_of(arguments.tensor(name), name);
+}
+
+}  // namespace
+
+TVMFFIAny make_plan(Arguments& arguments) {
+  std::vector<graph::Node> nodes;
+  for (int left = arguments.integer("nodes"); left > 0; --left) {
+    nodes.push_back(read_node(arguments));
+  }
+  const graph::Plan plan = graph::make_plan(nodes, {.host_converts = true});
+  std::vector<std::string> groups;
+  for (const graph::Group& group : plan.groups) groups.push_back(json_of(group));
+  return make_function([json = fmt::format("[{}]", fmt::join(groups, ", ")),
+                        explanation = graph::explain(nodes, plan)](Arguments& lookup) {
+    return make_text(lookup.text("member") == "groups" ? json : explanation);
+  });
+}
+
+TVMFFIAny fusion_counts(Arguments& /*arguments*/) {
+  std::vector<std::string> entries;
+  for (const graph::Pattern pattern : graph::kPatterns) {
+    const auto [fused, declined] = graph::fusion_count(pattern);
+    entries.push_back(fmt::format(R"("{}": [{}, {}])", to_string(pattern), fused, declined));
+  }
+  return make_text(fmt::format("{{{}}}", fmt::join(entries, ", ")));
+}
+
+TVMFFIAny make_activate(Arguments& arguments) {
+  return make_function([activation = read_activation(arguments)](Arguments& call) {
+    const Tensor gate = read_view(call, "gate");
+    const Tensor up = read_view(call, "up");
+    activate(gate, up, activation, read_view(call, "out"), current_stream(gate.device));
+    return kNone;
+  });
+}
+
+TVMFFIAny reduce(Arguments& arguments) {
+  const Tensor values = read_view(arguments, "values");
+  const Tensor weights = read_view(arguments, "weights");
+  moefuse::reduce(values, weights, read_view(arguments, "out"), current_stream(values.device));
+  return kNone;
+}
+
+}  // namespace moefuse::python
