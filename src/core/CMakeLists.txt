@@ -1,1 +1,1 @@
-target_sources(moefuse PRIVATE argument.cpp layout.cpp overlap.cpp spec.cpp tensor.cpp validate.cpp)
+target_sources(moefuse PRIVATE argument.cpp extras.cpp layout.cpp overlap.cpp spec.cpp tensor.cpp validate.cpp)

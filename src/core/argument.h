@@ -9,6 +9,7 @@
 namespace moefuse {
 
 inline constexpr std::array kFloatTypes = {DType::kF32, DType::kF16, DType::kBF16};
+inline constexpr std::array kIdTypes = {DType::kI32, DType::kI64};
 
 // A tensor under the name that its caller knows it by. Each check throws `ArgumentError` or returns
 // the argument for the next check, and allocates only to throw. `axes` spells the expected shape

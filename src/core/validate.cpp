@@ -5,7 +5,9 @@
 #include <string>
 
 #include "core/argument.h"
+#include "core/extras.h"
 #include "core/fail.h"
+#include "core/layout.h"
 #include "core/overlap.h"
 
 namespace moefuse {
@@ -15,8 +17,9 @@ constexpr std::int64_t kWidthMultiple = 32;
 // Far above any model's, and low enough that sums of widths fit an int.
 constexpr std::int64_t kMaxWidth = 1 << 20;
 
-constexpr std::array kWeightTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E4M3};
-constexpr std::array kIdTypes = {DType::kI32, DType::kI64};
+constexpr std::array kWeightTypes = {DType::kF32,    DType::kF16,      DType::kBF16,
+                                     DType::kF8E4M3, DType::kF4E2M1x2, DType::kI4x2};
+constexpr std::array kScaleTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E8M0};
 
 void check_range(std::string_view name, int value, int most, std::string_view limit) {
   if (value < 1 || value > most)
@@ -49,32 +52,46 @@ void check_groups(const Routing& routing) {
   }
 }
 
+bool is_width(std::int64_t width) {
+  return width > 0 && width <= kMaxWidth && width % kWidthMultiple == 0;
+}
+
 void check_width(const Argument& weights, std::string_view letter, std::int64_t width) {
-  if (width < 1 || width > kMaxWidth || width % kWidthMultiple != 0) {
+  if (!is_width(width)) {
     fail("{}: expected {} to be a multiple of {} from {} to {}, got {} in shape {}", weights.name,
          letter, kWidthMultiple, kWidthMultiple, kMaxWidth, width, to_string(weights.tensor.shape));
   }
 }
 
-std::int64_t scale_blocks(std::int64_t width) { return (width + kScaleBlock - 1) / kScaleBlock; }
+bool is_quantised(DType dtype) { return std::ranges::count(kFloatTypes, dtype) == 0; }
 
-void check_scale(const std::string& name, const std::optional<Tensor>& scale,
-                 const Argument& weights, const Dims& shape, std::string_view axes) {
+void check_storage(const Argument& weights) {
+  const bool turn = is_transposed(weights.tensor) && !is_quantised(weights.tensor.dtype);
+  Argument{weights.name, turn ? weights.tensor.transposed() : weights.tensor}.has_rows();
+}
+
+// `block` is the one that the scales' shape stands for, if there is one.
+void check_scale(const Argument& weights, const std::optional<Tensor>& scale,
+                 const std::optional<ScaleBlock>& block, std::string_view axes) {
+  const std::string name = fmt::format("{}_scale", weights.name);
   const DType format = weights.tensor.dtype;
-  if (format != DType::kF8E4M3) {
+  if (!is_quantised(format)) {
     if (!scale) return;
     fail("{}: expected none with {} weights, got shape {}", name, to_string(format),
          to_string(scale->shape));
   }
-  if (!scale) {
-    fail("{}: expected shape {} = {} with {} weights, got none", name, axes, to_string(shape),
-         to_string(format));
+  if (!scale || !block) {
+    fail("{}: expected shape {} and C = 32, 128 or all columns, for {} weights of shape {}, got {}",
+         name, axes, to_string(format), to_string(weights.tensor.shape),
+         scale ? to_string(scale->shape) : "none");
   }
-  Argument{name, *scale}
-      .has_shape(shape, axes)
-      .has_dtype(DType::kF32)
-      .is_on_device_of(weights)
-      .has_rows();
+  Argument{name, *scale}.has_dtype(kScaleTypes).is_on_device_of(weights).has_rows();
+}
+
+std::string_view gate_up_scale_axes(const ExpertsSpec& spec) {
+  if (spec.interleaved) return "[E, 2I/R, ceil(H/C)] with R = 1 or all interleaved rows";
+  return spec.activation.has_gate() ? "[E, 2 ceil(I/R), ceil(H/C)] with R = 1, 32, 128 or all rows"
+                                    : "[E, ceil(I/R), ceil(H/C)] with R = 1, 32, 128 or all rows";
 }
 
 void check_floats(const Argument& values, const Dims& shape, std::string_view axes,
@@ -82,23 +99,54 @@ void check_floats(const Argument& values, const Dims& shape, std::string_view ax
   values.has_shape(shape, axes).has_dtype(kFloatTypes).is_on_device_of(neighbour).has_rows();
 }
 
-void check_selection_bias(const Argument& bias, const Routing& routing, const Argument& neighbour) {
-  bias.has_shape({routing.num_experts}, "[E]")
-      .has_dtype(DType::kF32)
-      .is_on_device_of(neighbour)
-      .has_rows();
+void check_bound(const std::string& name, std::optional<float> bound) {
+  if (bound && !(std::isfinite(*bound) && *bound > 0.0F)) {
+    fail("{}: expected a finite number above 0, or none, got {}", name, *bound);
+  }
 }
 
 void check_activation(const Activation& activation, const std::string& prefix) {
-  to_string(activation.kind);  // Throws for a value outside the enum.
+  const std::string kind = to_string(activation.kind);  // Throws for a value outside the enum.
+  const auto belongs_to = [&](ActivationKind owner, std::string_view field, bool is_set) {
+    if (!is_set || activation.kind == owner) return;
+    fail("{}{}: expected the activation {} to go with it, got {}", prefix, field, to_string(owner),
+         kind);
+  };
+  belongs_to(ActivationKind::kSwiGlu, "alpha", activation.alpha != 1.0F);
+  belongs_to(ActivationKind::kSwiGlu, "up_bias", activation.up_bias != 0.0F);
+  belongs_to(ActivationKind::kSwiGlu, "clamp", activation.clamp.has_value());
+  belongs_to(ActivationKind::kSitu, "gate_cap", activation.gate_cap.has_value());
+  belongs_to(ActivationKind::kSitu, "up_cap", activation.up_cap.has_value());
   check_finite(prefix + "alpha", activation.alpha);
   check_finite(prefix + "up_bias", activation.up_bias);
-  if (activation.clamp && !(std::isfinite(*activation.clamp) && *activation.clamp > 0.0F)) {
-    fail("{}clamp: expected a finite number above 0, or none, got {}", prefix, *activation.clamp);
-  }
+  check_bound(prefix + "clamp", activation.clamp);
+  check_bound(prefix + "gate_cap", activation.gate_cap);
+  check_bound(prefix + "up_cap", activation.up_cap);
   if (activation.clamp_after && !activation.clamp) {
     fail("{}clamp_after: expected a clamp to go with it, got none", prefix);
   }
+}
+
+void check_matrices(const Argument& gate_up, const Argument& down, bool has_gate) {
+  gate_up.has_rank(3, has_gate ? "[E, 2I, H]" : "[E, I, H]").has_dtype(kWeightTypes);
+  check_storage(gate_up);
+  const Dims& shape = gate_up.tensor.shape;
+  if (shape[0] < 1 || shape[0] > kMaxExperts) {
+    fail("{}: expected 1 to {} experts, got shape {}", gate_up.name, kMaxExperts, to_string(shape));
+  }
+  if (has_gate && shape[1] % 2 != 0) {
+    fail("{}: expected shape [E, 2I, H], with as many up rows as gate rows, got {}", gate_up.name,
+         to_string(shape));
+  }
+  const int packing = values_per_element(gate_up.tensor.dtype);
+  const std::int64_t inner = has_gate ? shape[1] / 2 : shape[1];
+  const std::int64_t hidden = shape[2] * packing;
+  check_width(gate_up, "H", hidden);
+  check_width(gate_up, "I", inner);
+  down.has_shape({shape[0], hidden, inner / packing}, packing == 1 ? "[E, H, I]" : "[E, H, I/2]")
+      .has_dtype_of(gate_up)
+      .is_on_device_of(gate_up);
+  check_storage(down);
 }
 
 // `prefix` tells the shared expert's arguments from the routed experts'.
@@ -107,47 +155,76 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
   const std::string down_name = prefix + "down";
   const Argument gate_up{gate_up_name, spec.gate_up};
   const Argument down{down_name, spec.down};
+  const bool has_gate = spec.activation.has_gate();
 
-  gate_up.has_rank(3, "[E, 2I, H]").has_dtype(kWeightTypes).has_rows();
-  const Dims& shape = spec.gate_up.shape;
-  if (shape[0] < 1 || shape[0] > kMaxExperts) {
-    fail("{}: expected 1 to {} experts, got shape {}", gate_up.name, kMaxExperts, to_string(shape));
+  check_activation(spec.activation, prefix);
+  if (spec.interleaved && !has_gate) {
+    fail("{}interleaved: expected an activation with a gate, got {}", prefix,
+         to_string(spec.activation.kind));
   }
-  if (shape[1] % 2 != 0) {
-    fail("{}: expected shape [E, 2I, H], with as many up rows as gate rows, got {}", gate_up.name,
-         to_string(shape));
-  }
-  const std::int64_t experts = shape[0];
-  const std::int64_t inner = shape[1] / 2;
-  const std::int64_t hidden = shape[2];
-  check_width(gate_up, "H", hidden);
-  check_width(gate_up, "I", inner);
-  down.has_shape({experts, hidden, inner}, "[E, H, I]")
-      .has_dtype_of(gate_up)
-      .is_on_device_of(gate_up)
-      .has_rows();
-
-  check_scale(gate_up_name + "_scale", spec.gate_up_scale, gate_up,
-              {experts, 2 * scale_blocks(inner), scale_blocks(hidden)},
-              "[E, 2 ceil(I/128), ceil(H/128)]");
-  check_scale(down_name + "_scale", spec.down_scale, down,
-              {experts, scale_blocks(hidden), scale_blocks(inner)},
-              "[E, ceil(H/128), ceil(I/128)]");
+  check_matrices(gate_up, down, has_gate);
+  check_scale(gate_up, spec.gate_up_scale, gate_up_block(spec), gate_up_scale_axes(spec));
+  check_scale(down, spec.down_scale, down_block(spec),
+              "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 128 or all rows");
+  const int experts = spec.num_experts();
   if (spec.gate_up_bias) {
-    check_floats({gate_up_name + "_bias", *spec.gate_up_bias}, {experts, 2 * inner}, "[E, 2I]",
-                 gate_up);
+    check_floats({gate_up_name + "_bias", *spec.gate_up_bias}, {experts, spec.gate_up.shape[1]},
+                 has_gate ? "[E, 2I]" : "[E, I]", gate_up);
   }
   if (spec.down_bias) {
-    check_floats({down_name + "_bias", *spec.down_bias}, {experts, hidden}, "[E, H]", down);
+    check_floats({down_name + "_bias", *spec.down_bias}, {experts, spec.hidden_width()}, "[E, H]",
+                 down);
   }
-  check_activation(spec.activation, prefix);
+  if (spec.identity_experts < 0 || spec.identity_experts > kMaxExperts - experts) {
+    fail("{}identity_experts: expected 0 to {} beside {} experts, got {}", prefix,
+         kMaxExperts - experts, experts, spec.identity_experts);
+  }
 }
 
 void check_shared(const ExpertsSpec& shared, const ExpertsSpec& routed) {
   check_experts(shared, "shared.");
+  const int packing = values_per_element(shared.gate_up.dtype);
   Argument{"shared.gate_up", shared.gate_up}
-      .has_shape({1, shared.gate_up.shape[1], routed.hidden_width()}, "[1, 2I, H]")
+      .has_shape({1, shared.gate_up.shape[1], routed.hidden_width() / packing},
+                 packing == 1 ? "[1, 2I, H]" : "[1, 2I, H/2]")
       .is_on_device_of({"gate_up", routed.gate_up});
+  if (shared.identity_experts != 0) {
+    fail("shared.identity_experts: expected 0, got {}", shared.identity_experts);
+  }
+}
+
+void check_router(const LayerSpec& spec, const Argument& neighbour) {
+  const int experts = spec.routing.num_experts;
+  const Dims& shape = spec.router_weight.shape;
+  const std::int64_t width =
+      shape.rank() == 2 && is_width(shape[1]) ? shape[1] : spec.experts.hidden_width();
+  check_floats({"router_weight", spec.router_weight}, {experts, width}, "[E, H]", neighbour);
+  if (spec.selection_bias) {
+    const Tensor& bias = *spec.selection_bias;
+    const bool has_rows = bias.rank() == 2 && bias.shape[0] > 0;
+    Argument{"selection_bias", bias}
+        .has_shape(has_rows ? Dims{bias.shape[0], experts} : Dims{experts},
+                   has_rows ? "[B, E]" : "[E]")
+        .has_dtype(DType::kF32)
+        .is_on_device_of(neighbour)
+        .has_rows();
+  }
+  if (spec.logit_bias) check_floats({"logit_bias", *spec.logit_bias}, {experts}, "[E]", neighbour);
+  if (spec.expert_scale) {
+    check_floats({"expert_scale", *spec.expert_scale}, {experts}, "[E]", neighbour);
+  }
+}
+
+void check_table(const Argument& table, const LayerSpec& spec, const Argument& neighbour) {
+  table.has_rank(2, "[V, k]")
+      .has_shape({table.tensor.shape[0], spec.routing.top_k}, "[V, k]")
+      .has_dtype(kIdTypes)
+      .is_on_device_of(neighbour)
+      .has_rows();
+  if (spec.selection_bias || spec.routing.num_groups > 1) {
+    fail("expert_table: expected no {} beside it, as a table leaves nothing to rank",
+         spec.selection_bias ? "selection_bias" : "groups");
+  }
 }
 
 void check_has_data(const std::string& name, const std::optional<Tensor>& tensor) {
@@ -181,22 +258,6 @@ void check_output(const Argument& out, const Argument& x) {
   }
 }
 
-void check_written_choice(const Choice& choice, const Routing& routing, const Argument& input) {
-  const Argument ids{"ids", choice.ids};
-  const Argument weights{"weights", choice.weights};
-  ids.has_dtype(DType::kI32);
-  weights.has_dtype(DType::kF32);
-  for (const Argument& output : {ids, weights}) {
-    output.has_shape({input.tensor.shape[0], routing.top_k}, "[T, k]")
-        .is_on_device_of(input)
-        .has_rows()
-        .has_data()
-        .is_writable()
-        .is_apart_from(input);
-  }
-  weights.is_apart_from(ids);
-}
-
 }  // namespace
 
 void validate(const Routing& routing) {
@@ -217,19 +278,21 @@ void validate(const ExpertsSpec& spec) { check_experts(spec, ""); }
 void validate(const LayerSpec& spec) {
   validate(spec.routing);
   validate(spec.experts);
-  const int experts = spec.experts.num_experts();
+  const int identities = spec.experts.identity_experts;
+  const int experts = spec.experts.num_experts() + identities;
   if (spec.routing.num_experts != experts) {
-    fail("num_experts: expected {}, the experts in gate_up, got {}", experts,
-         spec.routing.num_experts);
+    fail("num_experts: expected {}, the experts in gate_up{}, got {}", experts,
+         identities > 0 ? " and the identity_experts" : "", spec.routing.num_experts);
   }
   const Argument gate_up{"gate_up", spec.experts.gate_up};
-  check_floats({"router_weight", spec.router_weight}, {experts, spec.experts.hidden_width()},
-               "[E, H]", gate_up);
-  if (spec.selection_bias) {
-    check_selection_bias({"selection_bias", *spec.selection_bias}, spec.routing, gate_up);
-  }
-  if (spec.logit_bias) check_floats({"logit_bias", *spec.logit_bias}, {experts}, "[E]", gate_up);
+  check_router(spec, gate_up);
+  if (spec.expert_table) check_table({"expert_table", *spec.expert_table}, spec, gate_up);
   if (spec.shared) check_shared(*spec.shared, spec.experts);
+  if (spec.shared_gate) {
+    if (!spec.shared) fail("shared_gate: expected a shared expert to go with it, got none");
+    check_floats({"shared_gate", *spec.shared_gate}, {1, spec.experts.hidden_width()}, "[1, H]",
+                 gate_up);
+  }
 }
 
 void validate_has_data(const ExpertsSpec& spec) { check_has_data(spec, ""); }
@@ -238,6 +301,9 @@ void validate_has_data(const LayerSpec& spec) {
   check_has_data("router_weight", spec.router_weight);
   check_has_data("selection_bias", spec.selection_bias);
   check_has_data("logit_bias", spec.logit_bias);
+  check_has_data("shared_gate", spec.shared_gate);
+  check_has_data("expert_scale", spec.expert_scale);
+  check_has_data("expert_table", spec.expert_table);
   check_has_data(spec.experts, "");
   if (spec.shared) check_has_data(*spec.shared, "shared.");
 }
@@ -251,10 +317,13 @@ void validate_route_call(const Tensor& logits, const Routing& routing,
       .has_dtype(kFloatTypes)
       .has_rows()
       .has_data();
-  check_written_choice(choice, routing, input);
+  check_written_choice({"ids", choice.ids}, {"weights", choice.weights}, routing, input);
   if (selection_bias) {
     const Argument bias{"selection_bias", *selection_bias};
-    check_selection_bias(bias, routing, input);
+    bias.has_shape({routing.num_experts}, "[E]")
+        .has_dtype(DType::kF32)
+        .is_on_device_of(input)
+        .has_rows();
     bias.has_data().is_apart_from({"ids", choice.ids}).is_apart_from({"weights", choice.weights});
   }
 }
@@ -282,14 +351,19 @@ void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choic
   output.is_apart_from(ids).is_apart_from(weights);
 }
 
-void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out) {
+void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out,
+                         const Extras& extras) {
   check_hidden_states({"x", x}, spec.experts);
   check_output({"out", out}, {"x", x});
+  check_extras(spec, {"x", x}, extras, {{"out", out}});
 }
 
-void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice) {
+void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice,
+                          const Extras& extras) {
   check_hidden_states({"x", x}, spec.experts);
-  check_written_choice(choice, spec.routing, {"x", x});
+  check_written_choice({"ids", choice.ids}, {"weights", choice.weights}, spec.routing, {"x", x});
+  if (extras.record) fail("record: expected none for route, whose choice is the record");
+  check_extras(spec, {"x", x}, extras, {{"ids", choice.ids}, {"weights", choice.weights}});
 }
 
 }  // namespace moefuse

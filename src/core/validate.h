@@ -2,7 +2,8 @@
 // they also serve specs that have shapes alone.
 //
 // In every tensor the elements along the last axis must be adjacent. Other axes may have any
-// stride, such as that of a column slice, or a negative one. An input's may be 0.
+// stride, such as that of a column slice, or a negative one. An input's may be 0. Unquantised
+// experts may be transposed instead.
 #pragma once
 
 #include <optional>
@@ -25,7 +26,9 @@ void validate_route_call(const Tensor& logits, const Routing& routing,
                          const std::optional<Tensor>& selection_bias, const Choice& choice);
 void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choice& choice,
                            const Tensor& out);
-void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out);
-void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice);
+void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out,
+                         const Extras& extras = {});
+void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice,
+                          const Extras& extras = {});
 
 }  // namespace moefuse

@@ -9,6 +9,7 @@
 #include "cpu/parallel.h"
 #include "cpu/router.h"
 #include "cpu/rows.h"
+#include "math/scores.h"
 
 namespace moefuse::cpu {
 namespace {
@@ -19,6 +20,7 @@ constexpr std::int64_t kChunkBytes = std::int64_t{256} << 20;
 
 struct Workspace {
   RowStore x;
+  RowStore router_input;
   RowStore logits;
   std::vector<Slot> slots;
   std::vector<Slot> shared_slots;
@@ -32,13 +34,66 @@ Workspace& this_threads_workspace() {
   return workspace;
 }
 
-void load_choice(const Choice& choice, std::int64_t token, int num_experts, std::span<Slot> slots) {
+// Entry `index` of a row of I32 or I64, or `kSkipped` if it is outside `[0, count)`.
+std::int64_t load_id(const Tensor& ids, std::int64_t row, std::int64_t index, std::int64_t count) {
+  const std::int64_t id = ids.dtype == DType::kI32 ? row_of<std::int32_t>(ids, row)[index]
+                                                   : row_of<std::int64_t>(ids, row)[index];
+  return id >= 0 && id < count ? id : Slot::kSkipped;
+}
+
+void load_experts(const Tensor& ids, std::int64_t row, int num_experts, std::span<Slot> slots) {
   for (std::int64_t i = 0; i < std::ssize(slots); ++i) {
-    const std::int64_t id = choice.ids.dtype == DType::kI32
-                                ? row_of<std::int32_t>(choice.ids, token)[i]
-                                : row_of<std::int64_t>(choice.ids, token)[i];
-    slots[i].expert = id >= 0 && id < num_experts ? static_cast<std::int32_t>(id) : Slot::kSkipped;
+    slots[i].expert = static_cast<std::int32_t>(load_id(ids, row, i, num_experts));
+  }
+}
+
+void load_choice(const Choice& choice, std::int64_t token, int num_experts, std::span<Slot> slots) {
+  load_experts(choice.ids, token, num_experts, slots);
+  for (std::int64_t i = 0; i < std::ssize(slots); ++i) {
     load_row(choice.weights, token, i, {&slots[i].weight, 1});
+  }
+}
+
+// From the replayed ids, the table or the ranking. Slots that none of them fills stay skipped.
+void fill_slots(const LayerSpec& spec, const Extras& extras, std::int64_t token,
+                std::span<const float> logits, std::span<Slot> slots) {
+  const Routing& routing = spec.routing;
+  const auto take = [&](const Tensor& ids, std::int64_t row) {
+    load_experts(ids, row, routing.num_experts, slots);
+    weigh(logits, routing, slots);
+  };
+  std::ranges::fill(slots, Slot{});
+  if (extras.replay) {
+    take(*extras.replay, token);
+  } else if (spec.expert_table && extras.token_ids) {
+    const std::int64_t row = load_id(*extras.token_ids, 0, token, spec.expert_table->shape[0]);
+    if (row != Slot::kSkipped) take(*spec.expert_table, row);
+  } else if (spec.selection_bias) {
+    const Tensor& bias = *spec.selection_bias;
+    const std::int64_t row =
+        extras.bias_rows ? load_id(*extras.bias_rows, 0, token, bias.shape[0]) : 0;
+    if (row != Slot::kSkipped) choose(logits, routing, row_of<float>(bias, row), slots);
+  } else {
+    choose(logits, routing, nullptr, slots);
+  }
+}
+
+void scale_slots(const Tensor& expert_scale, std::span<Slot> slots) {
+  for (Slot& slot : slots) {
+    if (slot.expert == Slot::kSkipped) continue;
+    float scale = 0;
+    load_row(expert_scale, 0, slot.expert, {&scale, 1});
+    slot.weight *= scale;
+  }
+}
+
+// Calls on several threads may share their counters.
+void count_slots(std::span<const Slot> slots, const Tensor& counts) {
+  for (const Slot& slot : slots) {
+    if (slot.expert == Slot::kSkipped) continue;
+    std::int64_t& count = row_of<std::int64_t>(counts, 0)[slot.expert];
+#pragma omp atomic
+    ++count;
   }
 }
 
@@ -53,20 +108,21 @@ void store_choice(std::span<const Slot> slots, const Choice& choice, std::int64_
 class Chunk {
  public:
   Chunk(const Tensor& x, std::int64_t first, std::int64_t count, std::int64_t top_k)
-      : work_(this_threads_workspace()),
-        first_(first),
-        top_k_(top_k),
-        x_(work_.x.take(count, x.shape[1])) {
+      : work_(this_threads_workspace()), first_(first), top_k_(top_k), x_(load(x, count, work_.x)) {
     work_.slots.resize(count * top_k);
-    parallel_for(count, kTokenGrain, [&](std::int64_t t) { load_row(x, first + t, 0, x_[t]); });
   }
 
-  void route(const LayerSpec& spec) {
+  void route(const LayerSpec& spec, const Extras& extras) {
+    const Rows input =
+        extras.router_input ? load(*extras.router_input, x_.count, work_.router_input) : x_;
     const Rows logits = work_.logits.take(x_.count, spec.routing.num_experts);
-    compute_logits(spec, x_, logits);
+    compute_logits(spec.router_weight, spec.logit_bias, input, logits);
     parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
-      choose(logits[t], spec.routing, spec.selection_bias, slots_of(t));
+      fill_slots(spec, extras, first_ + t, logits[t], slots_of(t));
+      if (spec.expert_scale) scale_slots(*spec.expert_scale, slots_of(t));
     });
+    if (extras.record) write(*extras.record);
+    if (extras.counts) count_slots(work_.slots, *extras.counts);
   }
 
   void read(const Choice& choice, int num_experts) {
@@ -83,6 +139,7 @@ class Chunk {
     work_.routed.run(spec.experts, x_, work_.slots);
     if (spec.shared) {
       work_.shared_slots.assign(x_.count, {.expert = 0, .weight = 1.0F});
+      if (spec.shared_gate) gate_shared(*spec.shared_gate);
       work_.shared.run(*spec.shared, x_, work_.shared_slots);
     }
     parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
@@ -95,6 +152,20 @@ class Chunk {
   }
 
  private:
+  Rows load(const Tensor& tensor, std::int64_t count, RowStore& store) const {
+    const Rows rows = store.take(count, tensor.shape[1]);
+    parallel_for(count, kTokenGrain,
+                 [&](std::int64_t t) { load_row(tensor, first_ + t, 0, rows[t]); });
+    return rows;
+  }
+
+  void gate_shared(const Tensor& gate) {
+    const Rows logits = work_.logits.take(x_.count, 1);
+    compute_logits(gate, std::nullopt, x_, logits);
+    for (std::int64_t t = 0; t < x_.count; ++t)
+      work_.shared_slots[t].weight = math::sigmoid(logits[t][0]);
+  }
+
   std::span<Slot> slots_of(std::int64_t token) {
     return std::span(work_.slots).subspan(token * top_k_, top_k_);
   }
@@ -112,23 +183,23 @@ class Runner final : public detail::Runner {
   void run_experts(const Tensor& x, const Choice& choice, const Tensor& out,
                    Stream /*stream*/) const override {
     for_each_chunk(x, choice.ids.shape[1], [&](Chunk chunk) {
-      chunk.read(choice, spec_.experts.num_experts());
+      chunk.read(choice, spec_.experts.num_experts() + spec_.experts.identity_experts);
       chunk.run_experts(spec_, out);
     });
   }
 
   void run_layer(const Tensor& x, const Tensor& out, Stream /*stream*/,
-                 const Extras& /*extras*/) const override {
+                 const Extras& extras) const override {
     for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
-      chunk.route(spec_);
+      chunk.route(spec_, extras);
       chunk.run_experts(spec_, out);
     });
   }
 
   void run_router(const Tensor& x, const Choice& choice, Stream /*stream*/,
-                  const Extras& /*extras*/) const override {
+                  const Extras& extras) const override {
     for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
-      chunk.route(spec_);
+      chunk.route(spec_, extras);
       chunk.write(choice);
     });
   }
@@ -162,7 +233,7 @@ void route(const Tensor& logits, const Routing& routing,
     const std::span row = std::span(row_storage).first(routing.num_experts);
     const std::span slots = std::span(slot_storage).first(routing.top_k);
     load_row(logits, token, 0, row);
-    choose(row, routing, selection_bias, slots);
+    choose(row, routing, selection_bias ? row_of<float>(*selection_bias, 0) : nullptr, slots);
     store_choice(slots, choice, token);
   });
 }

@@ -1,5 +1,5 @@
-// Weight formats. A decoder is made for a run of up to `kRun` weights in one row, which share a
-// scale, and turns one vector's worth of codes at a time into FP32.
+// Weight formats. A decoder walks one row in runs of weights that share a scale, and turns one
+// vector's worth of codes at a time into FP32.
 //
 // Highway includes this file once for each instruction set, which the guard allows.
 #if defined(MOEFUSE_CPU_DECODERS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -12,7 +12,9 @@
 #include <hwy/highway.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/gemm.h"
 #include "cpu/rows.h"
@@ -28,9 +30,10 @@ using Floats = hn::CappedTag<float, kLineFloats>;
 using Vector = hn::Vec<Floats>;
 template <typename Lane>
 using LanesOf = hn::Rebind<Lane, Floats>;
+using Words = LanesOf<std::uint32_t>;
 
 constexpr std::int64_t kLanes = hn::MaxLanes(Floats());
-constexpr std::int64_t kRun = kScaleBlock;
+constexpr std::int64_t kLongestRun = kScaleBlock;
 
 HWY_INLINE Vector widen_f16(hn::Vec<LanesOf<std::uint16_t>> codes) {
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
@@ -45,44 +48,93 @@ HWY_INLINE Vector widen_f16(hn::Vec<LanesOf<std::uint16_t>> codes) {
 #endif
 }
 
-struct Unscaled {
-  HWY_INLINE void start_run(const Weights& /*weights*/, std::int64_t /*row*/,
-                            std::int64_t /*column*/) {}
+// One row's codes, each of which holds `kValues` weights.
+template <typename Code, int kValues = 1>
+class Codes {
+ public:
+  static constexpr std::int64_t kColumnsInLine =
+      kLineFloats * sizeof(float) / sizeof(Code) * kValues;
+
+  HWY_INLINE void start_row(const Weights& weights, std::int64_t row) {
+    row_ = static_cast<const Code*>(weights.data) + row * weights.stride;
+  }
+  HWY_INLINE const Code* at(std::size_t column) const { return row_ + column / kValues; }
+
+ private:
+  const Code* row_ = nullptr;
 };
 
-struct F32Decoder : Unscaled {
-  using Code = float;
-  HWY_INLINE Vector operator()(const Code* codes) const { return hn::LoadU(Floats(), codes); }
+template <typename Code>
+struct Unscaled : Codes<Code> {
+  static constexpr std::int64_t run_length(const Weights& /*weights*/) { return kLongestRun; }
+  HWY_INLINE void start_run(const Weights& /*weights*/, std::int64_t /*column*/) {}
 };
 
-struct F16Decoder : Unscaled {
-  using Code = std::uint16_t;
-  HWY_INLINE Vector operator()(const Code* codes) const {
-    return widen_f16(hn::LoadU(LanesOf<Code>(), codes));
+template <typename Code, int kValues = 1>
+class Scaled : public Codes<Code, kValues> {
+ public:
+  HWY_INLINE void start_row(const Weights& weights, std::int64_t row) {
+    Codes<Code, kValues>::start_row(weights, row);
+    first_scale_ = row / weights.block.rows * weights.scale_stride;
+  }
+
+ protected:
+  HWY_INLINE float scale_at(const Weights& weights, std::size_t column) const {
+    // A division by a variable would cost more than a short run does.
+    const std::int64_t width = weights.block.columns;
+    const std::size_t wide_block = width == kScaleBlock ? column / kScaleBlock : 0;
+    const std::size_t block = width == kSmallScaleBlock ? column / kSmallScaleBlock : wide_block;
+    const std::int64_t i = first_scale_ + static_cast<std::int64_t>(block);
+    switch (weights.scale_dtype) {
+      case DType::kF8E8M0:
+        return math::e8m0_to_float(static_cast<const std::uint8_t*>(weights.scales)[i]);
+      case DType::kBF16:
+        return math::bf16_to_float(static_cast<const std::uint16_t*>(weights.scales)[i]);
+      case DType::kF16:
+        return math::f16_to_float(static_cast<const std::uint16_t*>(weights.scales)[i]);
+      default:
+        return static_cast<const float*>(weights.scales)[i];
+    }
+  }
+
+ private:
+  std::int64_t first_scale_ = 0;
+};
+
+struct F32Decoder : Unscaled<float> {
+  HWY_INLINE Vector operator()(std::int64_t column) const {
+    return hn::LoadU(Floats(), at(column));
   }
 };
 
-struct BF16Decoder : Unscaled {
-  using Code = std::uint16_t;
-  HWY_INLINE Vector operator()(const Code* codes) const {
-    const auto wide = hn::PromoteTo(LanesOf<std::uint32_t>(), hn::LoadU(LanesOf<Code>(), codes));
-    return hn::BitCast(Floats(), hn::ShiftLeft<16>(wide));
+struct F16Decoder : Unscaled<std::uint16_t> {
+  HWY_INLINE Vector operator()(std::int64_t column) const {
+    return widen_f16(hn::LoadU(LanesOf<std::uint16_t>(), at(column)));
+  }
+};
+
+struct BF16Decoder : Unscaled<std::uint16_t> {
+  HWY_INLINE Vector operator()(std::int64_t column) const {
+    const auto codes = hn::LoadU(LanesOf<std::uint16_t>(), at(column));
+    return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), codes)));
   }
 };
 
 // An e4m3 code's fields, moved into an F16's, stand for 1/256 of its value, subnormals included.
-class Fp8Decoder {
+class Fp8Decoder : public Scaled<std::int8_t> {
  public:
-  using Code = std::int8_t;
-
-  HWY_INLINE void start_run(const Weights& weights, std::int64_t row, std::int64_t column) {
-    scale_ =
-        256.0F * weights.scales[row / kScaleBlock * weights.scale_stride + column / kScaleBlock];
+  static constexpr std::int64_t run_length(const Weights& weights) {
+    return weights.block.columns == kSmallScaleBlock ? kSmallScaleBlock : kLongestRun;
   }
 
-  HWY_INLINE Vector operator()(const Code* codes) const {
+  HWY_INLINE void start_run(const Weights& weights, std::int64_t column) {
+    scale_ = 256.0F * scale_at(weights, column);
+  }
+
+  HWY_INLINE Vector operator()(std::int64_t column) const {
     const LanesOf<std::uint16_t> halves;
-    const auto extended = hn::PromoteTo(LanesOf<std::int16_t>(), hn::LoadU(LanesOf<Code>(), codes));
+    const auto codes = hn::LoadU(LanesOf<std::int8_t>(), at(column));
+    const auto extended = hn::PromoteTo(LanesOf<std::int16_t>(), codes);
     const auto moved = hn::ShiftLeft<7>(hn::BitCast(halves, extended));
     // Bit 14 is now a copy of the sign. It must be clear but for NaN, the one magnitude that
     // carries into it when one is added.
@@ -92,6 +144,72 @@ class Fp8Decoder {
 
  private:
   float scale_ = 0;
+};
+
+// `Format::values` turns codes from 0 to 15 into what they stand for.
+template <typename Format>
+class NibbleDecoder : public Scaled<std::uint8_t, 2> {
+ public:
+  static constexpr std::int64_t run_length(const Weights& /*weights*/) { return kSmallScaleBlock; }
+
+  HWY_INLINE void start_run(const Weights& weights, std::int64_t column) {
+    factors_ = hn::Set(Floats(), scale_at(weights, column));
+    if constexpr (kHasTable) factors_ = hn::Mul(Format::values(lane_numbers()), factors_);
+  }
+
+  HWY_INLINE Vector operator()(std::int64_t column) const {
+    auto words = hn::Set(Words(), word_from(column));
+    if constexpr (kLanes > 8) {
+      words =
+          hn::IfThenElse(hn::FirstN(Words(), 8), words, hn::Set(Words(), word_from(column + 8)));
+    }
+    const auto shifts = hn::ShiftLeft<2>(hn::And(lane_numbers(), hn::Set(Words(), 7)));
+    const auto codes = hn::And(hn::Shr(words, shifts), hn::Set(Words(), 15));
+    if constexpr (kHasTable) {
+      return hn::TableLookupLanes(factors_, hn::IndicesFromVec(Floats(), codes));
+    } else {
+      return hn::Mul(Format::values(codes), factors_);
+    }
+  }
+
+ private:
+  // Whether one vector can hold the scaled value of every code.
+  static constexpr bool kHasTable = kLanes == 16;
+
+  HWY_INLINE static hn::Vec<Words> lane_numbers() {
+    static constexpr std::array<std::uint32_t, 16> kNumbers = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                               8, 9, 10, 11, 12, 13, 14, 15};
+    return hn::LoadU(Words(), kNumbers.data());
+  }
+
+  // The codes from `column` to the next multiple of 8, the first in the lowest bits.
+  HWY_INLINE std::uint32_t word_from(std::size_t column) const {
+    const std::size_t skipped = kLanes < 8 ? column % 8 : 0;
+    std::uint32_t word = 0;
+    std::memcpy(&word, at(column - skipped), sizeof(word));
+    return word >> (4 * skipped);
+  }
+
+  // The run's scale, or with a table each code's value times it.
+  Vector factors_;
+};
+
+struct E2M1 {
+  HWY_INLINE static Vector values(hn::Vec<Words> codes) {
+    // Read as normal numbers, the subnormals 0 and 0.5 come out as 0.5 and 0.75.
+    const auto fields = hn::Add(hn::And(codes, hn::Set(Words(), 7)), hn::Set(Words(), 2 * 126));
+    const Vector normal = hn::BitCast(Floats(), hn::ShiftLeft<22>(fields));
+    const Vector subnormal = hn::Sub(hn::Add(normal, normal), hn::Set(Floats(), 1.0F));
+    return hn::CopySignToAbs(hn::Min(normal, subnormal),
+                             hn::BitCast(Floats(), hn::ShiftLeft<28>(codes)));
+  }
+};
+
+struct Int4 {
+  HWY_INLINE static Vector values(hn::Vec<Words> codes) {
+    const Vector stored = hn::ConvertTo(Floats(), hn::BitCast(LanesOf<std::int32_t>(), codes));
+    return hn::Sub(stored, hn::Set(Floats(), 8.0F));
+  }
 };
 
 }  // namespace moefuse::cpu::HWY_NAMESPACE

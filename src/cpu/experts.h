@@ -30,7 +30,7 @@ class ExpertPass {
     std::int64_t size;
   };
 
-  void group_by_expert(int num_experts, const Rows& x);
+  void group_by_expert(const ExpertsSpec& spec, const Rows& x);
   void project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column) const;
   void project_down(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column) const;
 
@@ -39,6 +39,9 @@ class ExpertPass {
   // Each slot that is not skipped has a row, and rows are sorted by expert.
   std::vector<std::int64_t> row_of_slot_;
   std::vector<const float*> input_of_row_;
+  // What is still to be multiplied in: 1, once a weight has gone on the input.
+  std::vector<float> weight_of_row_;
+  std::int64_t first_identity_row_ = 0;
   std::vector<Batch> batches_;
   Rows hidden_;
   Rows outputs_;

@@ -30,10 +30,10 @@ constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && kLanes == 
 constexpr int kTileRows = kHas32Registers ? 4 : 3;
 constexpr int kTileInputs = kHas32Registers ? 6 : 4;
 // A panel and a tile's inputs fit a 32 KB cache.
-constexpr std::int64_t kPanelColumns = 3 * kRun;
-// How many bytes ahead of its use a stream of weights is asked for.
-constexpr std::size_t kStreamLead = 1024;
-static_assert(kPanelRows % kTileRows == 0 && kRun % kLanes == 0);
+constexpr std::int64_t kPanelColumns = 3 * kLongestRun;
+// How many cache lines ahead of its use a stream of weights is asked for.
+constexpr std::int64_t kStreamLead = 16;
+static_assert(kPanelRows % kTileRows == 0 && kSmallScaleBlock % kLanes == 0);
 
 template <int kInputs>
 using TileSums = std::array<std::array<Vector, kTileRows>, kInputs>;
@@ -68,14 +68,17 @@ HWY_INLINE std::int64_t source_row(const Product& product, std::int64_t n) {
 }
 
 template <typename Decoder>
-HWY_INLINE const typename Decoder::Code* codes_of(const Weights& weights, std::int64_t row) {
-  return static_cast<const typename Decoder::Code*>(weights.data) + row * weights.stride;
+HWY_INLINE Decoder decoder_of(const Weights& weights, std::int64_t row) {
+  Decoder decoder{};
+  decoder.start_row(weights, row);
+  return decoder;
 }
 
-template <typename Code>
-HWY_INLINE void prefetch(const Code* codes, std::int64_t count) {
-  constexpr std::int64_t kLine = kLineFloats * sizeof(float) / sizeof(Code);
-  for (std::int64_t i = 0; i < count; i += kLine) __builtin_prefetch(codes + i, 0, 2);
+template <typename Decoder>
+HWY_INLINE void prefetch(const Decoder& decoder, std::int64_t first, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += Decoder::kColumnsInLine) {
+    __builtin_prefetch(decoder.at(first + i), 0, 2);
+  }
 }
 
 // With few inputs memory is the limit, and weights go from there straight to registers. A tile's
@@ -83,29 +86,27 @@ HWY_INLINE void prefetch(const Code* codes, std::int64_t count) {
 // too short for prefetching to get up to speed.
 template <typename Decoder, int kInputs>
 HWY_NOINLINE void stream_tile(const Product& product, std::int64_t first, std::int64_t spacing) {
-  using Code = typename Decoder::Code;
   const Weights& weights = product.weights;
   std::array<const float*, kInputs> inputs;
   std::copy_n(product.inputs.begin(), kInputs, inputs.begin());
-  std::array<std::int64_t, kTileRows> rows;
-  std::array<const Code*, kTileRows> codes;
   std::array<Decoder, kTileRows> decoders;
   TileSums<kInputs> sums;
   for (int r = 0; r < kTileRows; ++r) {
-    rows[r] = source_row(product, first + r * spacing);
-    codes[r] = codes_of<Decoder>(weights, rows[r]);
+    decoders[r].start_row(weights, source_row(product, first + r * spacing));
     for (int i = 0; i < kInputs; ++i) sums[i][r] = hn::Zero(Floats());
   }
-  for (std::int64_t run = 0; run < weights.columns; run += kRun) {
+  const std::int64_t length = Decoder::run_length(weights);
+  for (std::int64_t run = 0; run < weights.columns; run += length) {
+#pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) {
-      decoders[r].start_run(weights, rows[r], run);
-      prefetch(codes[r] + run + kStreamLead / sizeof(Code), kRun);
+      decoders[r].start_run(weights, run);
+      prefetch(decoders[r], run + kStreamLead * Decoder::kColumnsInLine, length);
     }
-    const std::int64_t end = std::min(run + kRun, weights.columns);
+    const std::int64_t end = std::min(run + length, weights.columns);
     for (std::int64_t column = run; column < end; column += kLanes) {
       std::array<Vector, kTileRows> decoded;
 #pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) decoded[r] = decoders[r](codes[r] + column);
+      for (int r = 0; r < kTileRows; ++r) decoded[r] = decoders[r](column);
       add_products<kInputs>(decoded, inputs.data(), column, sums);
     }
   }
@@ -129,14 +130,15 @@ struct Panel {
 
 template <typename Decoder>
 void decode_panel_row(const Weights& weights, std::int64_t row, Panel& panel, int panel_row) {
-  const auto* codes = codes_of<Decoder>(weights, row) + panel.first_column;
+  const std::int64_t first = panel.first_column;
   float* decoded = panel.weights[panel_row].data();
-  Decoder decoder;
-  for (std::int64_t run = 0; run < panel.columns; run += kRun) {
-    decoder.start_run(weights, row, panel.first_column + run);
-    const std::int64_t end = std::min(run + kRun, panel.columns);
+  auto decoder = decoder_of<Decoder>(weights, row);
+  const std::int64_t length = Decoder::run_length(weights);
+  for (std::int64_t run = 0; run < panel.columns; run += length) {
+    decoder.start_run(weights, first + run);
+    const std::int64_t end = std::min(run + length, panel.columns);
     for (std::int64_t column = run; column < end; column += kLanes) {
-      hn::Store(decoder(codes + column), Floats(), decoded + column);
+      hn::Store(decoder(first + column), Floats(), decoded + column);
     }
   }
 }
@@ -179,7 +181,7 @@ HWY_INLINE void prefetch_next_panel(const Product& product, const Panel& panel, 
   }
   count = std::min({count, kPanelColumns - offset, weights.columns - column - offset});
   for (int r = 0; r < kTileRows; ++r) {
-    prefetch(codes_of<Decoder>(weights, source_row(product, first + r)) + column + offset, count);
+    prefetch(decoder_of<Decoder>(weights, source_row(product, first + r)), column + offset, count);
   }
 }
 
@@ -228,18 +230,84 @@ void multiply_as(const Product& product) {
   });
 }
 
+// In transposed weights, vectors run across rows. The sums that would be one vector's lanes are
+// made one after the other and then put in a vector, so the bits are those of the other tiles.
+constexpr int kTransposedVectors = 3;
+constexpr std::int64_t kTransposedRows = kTransposedVectors * kLanes;
+
+template <typename Decoder, int kInputs>
+HWY_NOINLINE void transposed_tile(const Product& product, std::int64_t first,
+                                  std::int64_t first_input) {
+  const Weights& weights = product.weights;
+  const float* const* inputs = &product.inputs[first_input];
+  const std::int64_t count = std::min(kTransposedRows, product.num_rows - first);
+  std::array<std::int64_t, kTransposedVectors> rows;
+  for (int v = 0; v < kTransposedVectors; ++v) {
+    rows[v] = product.first_row + first + std::min(v * kLanes, count - kLanes);
+  }
+  std::array<std::array<std::array<float, kTransposedRows>, kLanes>, kInputs> lane_sums;
+  for (std::int64_t lane = 0; lane < kLanes; ++lane) {
+    std::array<std::array<Vector, kTransposedVectors>, kInputs> sums;
+    for (int i = 0; i < kInputs; ++i) sums[i].fill(hn::Zero(Floats()));
+    for (std::int64_t column = lane; column < weights.columns; column += kLanes) {
+      prefetch(decoder_of<Decoder>(weights, column + kStreamLead * kLanes), rows[0],
+               kTransposedRows);
+      const auto decoder = decoder_of<Decoder>(weights, column);
+#pragma GCC unroll 8
+      for (int v = 0; v < kTransposedVectors; ++v) {
+        const Vector decoded = decoder(rows[v]);
+#pragma GCC unroll 8
+        for (int i = 0; i < kInputs; ++i) {
+          sums[i][v] = hn::MulAdd(decoded, hn::Set(Floats(), inputs[i][column]), sums[i][v]);
+        }
+      }
+    }
+#pragma GCC unroll 32
+    for (int n = 0; n < kInputs * kTransposedVectors; ++n) {
+      const int i = n / kTransposedVectors;
+      const int v = n % kTransposedVectors;
+      hn::StoreU(sums[i][v], Floats(), &lane_sums[i][lane][v * kLanes]);
+    }
+  }
+  for (int i = 0; i < kInputs; ++i) {
+    float* out = product.out + (first_input + i) * product.out_stride + first;
+    for (std::int64_t n = 0; n < count; ++n) {
+      std::array<float, kLanes> lanes;
+      for (std::int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] = lane_sums[i][lane][n];
+      out[n] = total(hn::LoadU(Floats(), lanes.data()));
+    }
+  }
+}
+
+template <typename Decoder>
+void multiply_unscaled(const Product& product) {
+  if (!product.weights.transposed) return multiply_as<Decoder>(product);
+  const std::int64_t inputs = std::ssize(product.inputs);
+  for (std::int64_t n = 0; n < product.num_rows; n += kTransposedRows) {
+    for (std::int64_t i = 0; i < inputs; i += kTileInputs) {
+      with_constant<kTileInputs>(
+          std::min<std::int64_t>(kTileInputs, inputs - i),
+          [&]<int kInputs>() { transposed_tile<Decoder, kInputs>(product, n, i); });
+    }
+  }
+}
+
 }  // namespace
 
 void multiply_on_target(const Product& product) {
   switch (product.weights.dtype) {
     case DType::kF16:
-      return multiply_as<F16Decoder>(product);
+      return multiply_unscaled<F16Decoder>(product);
     case DType::kBF16:
-      return multiply_as<BF16Decoder>(product);
+      return multiply_unscaled<BF16Decoder>(product);
     case DType::kF8E4M3:
       return multiply_as<Fp8Decoder>(product);
+    case DType::kF4E2M1x2:
+      return multiply_as<NibbleDecoder<E2M1>>(product);
+    case DType::kI4x2:
+      return multiply_as<NibbleDecoder<Int4>>(product);
     default:
-      return multiply_as<F32Decoder>(product);
+      return multiply_unscaled<F32Decoder>(product);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/layout.h"
 #include "moefuse/tensor.h"
 
 namespace moefuse::cpu {
@@ -21,9 +22,14 @@ struct Weights {
   // A multiple of 32, so that rows are whole vectors.
   std::int64_t columns = 0;
   std::int64_t stride = 0;
-  // FP8 only: one for each block of 128 x 128.
-  const float* scales = nullptr;
+  // Of quantised weights: one for each block.
+  const void* scales = nullptr;
   std::int64_t scale_stride = 0;
+  DType scale_dtype = DType::kF32;
+  ScaleBlock block = {kScaleBlock, kScaleBlock};
+  // Rows are adjacent, and `stride` leads from one column to the next. Products then take a
+  // multiple of 16 rows.
+  bool transposed = false;
 };
 
 struct Product {

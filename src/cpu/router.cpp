@@ -66,10 +66,25 @@ void exclude_worst_groups(std::span<Entry> experts, const Routing& routing) {
   }
 }
 
+void set_weights(const float* scores, const Routing& routing, std::span<Slot> slots) {
+  float sum = 0;
+  for (Slot& slot : slots) {
+    slot.weight = slot.expert == Slot::kSkipped ? 0 : scores[slot.expert];
+    sum += slot.weight;
+  }
+  for (Slot& slot : slots) {
+    if (slot.expert == Slot::kSkipped) continue;
+    if (routing.normalize) {
+      slot.weight = math::normalize(slot.weight, sum, routing.norm_min, routing.norm_eps);
+    }
+    slot.weight *= routing.scale;
+  }
+}
+
 }  // namespace
 
-void compute_logits(const LayerSpec& spec, const Rows& x, const Rows& logits) {
-  const Tensor& matrix = spec.router_weight;
+void compute_logits(const Tensor& matrix, const std::optional<Tensor>& logit_bias, const Rows& x,
+                    const Rows& logits) {
   const Weights weights{matrix.data, matrix.dtype, matrix.shape[1], matrix.strides[0]};
   const std::int64_t panels = ceil_div(logits.width, kPanelRows);
   parallel_for(ceil_div(x.count, kMaxInputs) * panels, 1, [&](std::int64_t task) {
@@ -81,42 +96,38 @@ void compute_logits(const LayerSpec& spec, const Rows& x, const Rows& logits) {
     for (std::int64_t t = 0; t < tokens; ++t) inputs[t] = x[first_token + t].data();
     const Rows out = logits.slice(first_token, tokens);
     multiply({weights, first, size, std::span(inputs).first(tokens), out.data + first, out.stride});
-    if (!spec.logit_bias) return;
+    if (!logit_bias) return;
     std::array<float, kPanelRows> bias;
-    load_row(*spec.logit_bias, 0, first, std::span(bias).first(size));
+    load_row(*logit_bias, 0, first, std::span(bias).first(size));
     for (std::int64_t t = 0; t < tokens; ++t) {
       for (std::int64_t e = 0; e < size; ++e) out[t][first + e] += bias[e];
     }
   });
 }
 
-void choose(std::span<const float> logits, const Routing& routing,
-            const std::optional<Tensor>& selection_bias, std::span<Slot> slots) {
+void choose(std::span<const float> logits, const Routing& routing, const float* selection_bias,
+            std::span<Slot> slots) {
   std::array<float, kMaxExperts> scores;
   compute_scores(logits, routing.score, scores.data());
 
   std::array<Entry, kMaxExperts> storage;
   const std::span entries = std::span(storage).first(logits.size());
-  const float* bias = selection_bias ? row_of<float>(*selection_bias, 0) : nullptr;
   const bool has_groups = routing.num_groups > 1;
   for (std::uint32_t e = 0; e < entries.size(); ++e) {
     const float unbiased = has_groups ? scores[e] : logits[e];
-    entries[e] = make_entry(bias != nullptr ? scores[e] + bias[e] : unbiased, e);
+    entries[e] =
+        make_entry(selection_bias != nullptr ? scores[e] + selection_bias[e] : unbiased, e);
   }
   if (has_groups) exclude_worst_groups(entries, routing);
   move_best_to_front(entries, routing.top_k);
+  for (std::size_t i = 0; i < slots.size(); ++i) slots[i].expert = index_of(entries[i]);
+  set_weights(scores.data(), routing, slots);
+}
 
-  float sum = 0;
-  for (std::size_t i = 0; i < slots.size(); ++i) {
-    slots[i] = {index_of(entries[i]), scores[index_of(entries[i])]};
-    sum += slots[i].weight;
-  }
-  for (Slot& slot : slots) {
-    if (routing.normalize) {
-      slot.weight = math::normalize(slot.weight, sum, routing.norm_min, routing.norm_eps);
-    }
-    slot.weight *= routing.scale;
-  }
+void weigh(std::span<const float> logits, const Routing& routing, std::span<Slot> slots) {
+  std::array<float, kMaxExperts> scores;
+  compute_scores(logits, routing.score, scores.data());
+  set_weights(scores.data(), routing, slots);
 }
 
 }  // namespace moefuse::cpu

@@ -17,10 +17,15 @@ struct Slot {
   float weight = 0;
 };
 
-void compute_logits(const LayerSpec& spec, const Rows& x, const Rows& logits);
+// logits = x @ matrix.T + logit_bias
+void compute_logits(const Tensor& matrix, const std::optional<Tensor>& logit_bias, const Rows& x,
+                    const Rows& logits);
 
-// Fills one token's `top_k` slots, best first.
-void choose(std::span<const float> logits, const Routing& routing,
-            const std::optional<Tensor>& selection_bias, std::span<Slot> slots);
+// Fills one token's `top_k` slots, best first. `selection_bias` may be null.
+void choose(std::span<const float> logits, const Routing& routing, const float* selection_bias,
+            std::span<Slot> slots);
+
+// Gives slots whose experts are settled the weights that `choose` would. Skipped ones get 0.
+void weigh(std::span<const float> logits, const Routing& routing, std::span<Slot> slots);
 
 }  // namespace moefuse::cpu

@@ -48,13 +48,13 @@ Layer::Layer(LayerSpec spec) : spec_(std::move(spec)), runner_(runner_for(spec_,
 
 void Layer::operator()(const Tensor& x, const Tensor& out, Stream stream,
                        const Extras& extras) const {
-  validate_layer_call(spec_, x, out);
+  validate_layer_call(spec_, x, out, extras);
   if (has_tokens(x)) runner_->run_layer(x, out, stream, extras);
 }
 
 void Layer::route(const Tensor& x, const Choice& choice, Stream stream,
                   const Extras& extras) const {
-  validate_router_call(spec_, x, choice);
+  validate_router_call(spec_, x, choice, extras);
   if (has_tokens(x)) runner_->run_router(x, choice, stream, extras);
 }
 

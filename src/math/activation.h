@@ -25,4 +25,23 @@ MOEFUSE_INLINE float activate(float gate, float up, ActivationParams params) {
   return swish * (params.up_bias == 0.0F ? up : up + params.up_bias);
 }
 
+// erfc keeps the negative tail, which 1 + erf would round away.
+MOEFUSE_INLINE float gelu(float x) { return 0.5F * x * ::erfcf(-0.70710678F * x); }
+
+// (1 + tanh(z)) / 2 is sigmoid(2z).
+MOEFUSE_INLINE float gelu_tanh(float x) {
+  return x * quick_sigmoid(1.59576912F * x * (1.0F + 0.044715F * x * x));
+}
+
+MOEFUSE_INLINE float relu_squared(float x) { return at_least(x, 0.0F) * at_least(x, 0.0F); }
+
+// A cap of 0 stands for none.
+MOEFUSE_INLINE float soft_cap(float x, float cap) {
+  return cap == 0.0F ? x : cap * ::tanhf(x / cap);
+}
+
+MOEFUSE_INLINE float situ(float gate, float up, float gate_cap, float up_cap) {
+  return soft_cap(gate, gate_cap) * quick_sigmoid(gate) * soft_cap(up, up_cap);
+}
+
 }  // namespace moefuse::math

@@ -80,4 +80,9 @@ inline uint8_t float_to_e4m3(float value) {
   return static_cast<uint8_t>((bits_of(value) >> 24 & 0x80U) | (code < 0x7EU ? code : 0x7EU));
 }
 
+// An FP32 exponent alone, but that 0 is the subnormal 2^-127 and 255 is NaN.
+inline float e8m0_to_float(uint8_t code) {
+  return from_bits(uint32_t{code} << 23 | (code == 0 || code == 0xFF ? 0x400000U : 0));
+}
+
 }  // namespace moefuse::math

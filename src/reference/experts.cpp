@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
+#include "core/layout.h"
 #include "reference/numbers.h"
 #include "reference/reference.h"
 
@@ -24,14 +26,17 @@ double dot(std::span<const double> a, std::span<const double> b) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-std::span<double> block_of(std::span<double> row, std::size_t begin) {
-  return row.subspan(begin, std::min<std::size_t>(kScaleBlock, row.size() - begin));
+std::span<double> block_of(std::span<double> row, std::size_t begin,
+                           std::size_t size = kScaleBlock) {
+  return row.subspan(begin, std::min(size, row.size() - begin));
 }
 
 // x @ (weight * scale).T + bias
-Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>& scale,
-              const std::optional<Tensor>& bias) {
+Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>& bias,
+              const std::optional<Tensor>& scale = {},
+              const std::optional<ScaleBlock>& scale_block = {}) {
   const Values scales = scale ? read_values(*scale) : Values();
+  const ScaleBlock size = scale_block.value_or(ScaleBlock{kScaleBlock, kScaleBlock});
   const Values biases = bias ? read_values(*bias) : Values(1, weight.shape[0]);
   Values y(x.rows, weight.shape[0]);
 #pragma omp parallel if (x.rows * weight.num_elements() >= kParallelWork)
@@ -41,8 +46,8 @@ Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>
     for (std::int64_t n = 0; n < y.columns; ++n) {
       read_row(weight, n, row);
       for (std::int64_t block = 0; block < scales.columns; ++block) {
-        const double multiplier = scales(n / kScaleBlock, block);
-        for (double& value : block_of(row, block * kScaleBlock)) value *= multiplier;
+        const double multiplier = scales(n / size.rows, block);
+        for (double& value : block_of(row, block * size.columns, size.columns)) value *= multiplier;
       }
       for (std::int64_t t = 0; t < x.rows; ++t) y(t, n) = dot(row, x.row(t)) + biases(0, n);
     }
@@ -56,7 +61,7 @@ void quantise(Values& x) {
   }
 }
 
-double activate(double gate, double up, const Activation& activation) {
+double swiglu(double gate, double up, const Activation& activation) {
   const double bound = activation.clamp.value_or(INFINITY);
   const auto swish = [&](double g) { return g / (1 + std::exp(-activation.alpha * g)); };
   const double gated =
@@ -64,30 +69,56 @@ double activate(double gate, double up, const Activation& activation) {
   return gated * (std::clamp(up, -bound, bound) + activation.up_bias);
 }
 
-// Part `part` of `parts` equal ones, of one expert's entry in `tensor`.
-std::optional<Tensor> part_of(const std::optional<Tensor>& tensor, int expert, int part,
-                              int parts) {
+double activate(double gate, double up, const Activation& activation) {
+  const auto capped = [](double value, std::optional<double> cap) {
+    return cap ? *cap * std::tanh(value / *cap) : value;
+  };
+  switch (activation.kind) {
+    case ActivationKind::kSwiGlu:
+      break;
+    case ActivationKind::kGeGlu:
+      return gate * (1 + std::erf(gate / std::numbers::sqrt2)) / 2 * up;
+    case ActivationKind::kGeGluTanh: {
+      const double z = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * std::pow(gate, 3));
+      return gate * (1 + std::tanh(z)) / 2 * up;
+    }
+    case ActivationKind::kRelu2:
+      return up < 0 ? 0 : up * up;
+    case ActivationKind::kSitu:
+      return capped(gate, activation.gate_cap) / (1 + std::exp(-gate)) *
+             capped(up, activation.up_cap);
+  }
+  return swiglu(gate, up, activation);
+}
+
+// Part `part` of `parts` equal ones, of one expert's entry in `tensor`. A lone row serves them all.
+std::optional<Tensor> part_of(const std::optional<Tensor>& tensor, int expert, int part = 0,
+                              int parts = 1) {
   if (!tensor) return std::nullopt;
+  if (tensor->shape[1] == 1) return (*tensor)[expert];
   const std::int64_t size = tensor->shape[1] / parts;
   return (*tensor)[expert].slice(0, part * size, (part + 1) * size);
 }
 
 Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, bool quantised) {
-  const auto gate_or_up = [&](int half) {
-    const std::int64_t width = spec.expert_width();
-    return linear(x, spec.gate_up[expert].slice(0, half * width, (half + 1) * width),
-                  part_of(spec.gate_up_scale, expert, half, 2),
-                  part_of(spec.gate_up_bias, expert, half, 2));
+  const int parts = gate_up_parts(spec);
+  const auto project = [&](int part) {
+    const std::int64_t rows = spec.gate_up.shape[1] / parts;
+    return linear(x, spec.gate_up[expert].slice(0, part * rows, (part + 1) * rows),
+                  part_of(spec.gate_up_bias, expert, part, parts),
+                  part_of(spec.gate_up_scale, expert, part, parts), gate_up_block(spec));
   };
-  const Values gate = gate_or_up(0);
-  const Values up = gate_or_up(1);
-  Values hidden(gate.rows, gate.columns);
+  const Values gate = project(0);
+  const Values up = parts == 2 ? project(1) : gate;
+  Values hidden(x.rows, spec.expert_width());
   for (std::size_t i = 0; i < hidden.values.size(); ++i) {
-    hidden.values[i] = activate(gate.values[i], up.values[i], spec.activation);
+    hidden.values[i] = spec.interleaved
+                           ? activate(gate.values[2 * i], up.values[2 * i + 1], spec.activation)
+                           : activate(gate.values[i], up.values[i], spec.activation);
   }
   if (quantised) quantise(hidden);
-  Values y = linear(hidden, spec.down[expert], part_of(spec.down_scale, expert, 0, 1),
-                    part_of(spec.down_bias, expert, 0, 1));
+  Values y = linear(hidden, spec.down[expert], part_of(spec.down_bias, expert),
+                    part_of(spec.down_scale, expert), down_block(spec));
   if (quantised) {
     for (double& value : y.values) value = round_to_bf16(value);
   }
@@ -113,7 +144,7 @@ std::vector<std::vector<Use>> uses_by_expert(const Ids& ids, const Values& weigh
 }  // namespace
 
 Values logits(const LayerSpec& spec, const Values& x) {
-  return linear(x, spec.router_weight, std::nullopt, spec.logit_bias);
+  return linear(x, spec.router_weight, spec.logit_bias);
 }
 
 Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const Values& weights,
@@ -123,30 +154,36 @@ Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const V
   if (quantised) quantise(input);
 
   Values out(x.rows, x.columns);
-  const auto all_uses = uses_by_expert(ids, weights, spec.num_experts());
-  for (int expert = 0; expert < spec.num_experts(); ++expert) {
+  const int count = spec.num_experts() + spec.identity_experts;
+  const auto all_uses = uses_by_expert(ids, weights, count);
+  for (int expert = 0; expert < count; ++expert) {
     const std::vector<Use>& uses = all_uses[expert];
     if (uses.empty()) continue;
+    const bool is_identity = expert >= spec.num_experts();
     Values gathered(std::ssize(uses), x.columns);
     for (std::int64_t i = 0; i < gathered.rows; ++i) {
-      std::copy_n(input.row(uses[i].token).begin(), x.columns, gathered.row(i).begin());
+      const double weight = spec.weight_on_input ? uses[i].weight : 1;
+      for (std::int64_t h = 0; h < x.columns; ++h) {
+        gathered(i, h) = weight * (is_identity ? x : input)(uses[i].token, h);
+      }
     }
-    const Values y = run_expert(spec, expert, gathered, quantised);
+    const Values y = is_identity ? gathered : run_expert(spec, expert, gathered, quantised);
     for (std::int64_t i = 0; i < y.rows; ++i) {
-      for (std::int64_t h = 0; h < y.columns; ++h)
-        out(uses[i].token, h) += uses[i].weight * y(i, h);
+      const double weight = spec.weight_on_input ? 1 : uses[i].weight;
+      for (std::int64_t h = 0; h < y.columns; ++h) out(uses[i].token, h) += weight * y(i, h);
     }
   }
   return out;
 }
 
-Values layer(const LayerSpec& spec, const Values& x, const Ids& ids, Activations activations) {
-  const Values weights = weigh(logits(spec, x), spec.routing, ids);
+Values layer(const LayerSpec& spec, const Values& x, const Ids& ids, Activations activations,
+             const std::optional<Values>& router_input) {
+  const Values weights = weigh(logits(spec, router_input.value_or(x)), spec, ids);
   Values out = experts(spec.experts, x, ids, weights, activations);
   if (spec.shared) {
-    Values ones(x.rows, 1);
-    std::fill(ones.values.begin(), ones.values.end(), 1.0);
-    const Values shared = experts(*spec.shared, x, Ids(x.rows, 1), ones, activations);
+    Values gates = spec.shared_gate ? linear(x, *spec.shared_gate, {}) : Values(x.rows, 1);
+    for (double& gate : gates.values) gate = spec.shared_gate ? 1 / (1 + std::exp(-gate)) : 1;
+    const Values shared = experts(*spec.shared, x, Ids(x.rows, 1), gates, activations);
     for (std::size_t i = 0; i < out.values.size(); ++i) out.values[i] += shared.values[i];
   }
   return out;

@@ -19,6 +19,7 @@ struct Format {
   int exponent_bits;
   int mantissa_bits;
   bool has_infinity;
+  bool has_nan = true;
 
   constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
 };
@@ -26,12 +27,13 @@ struct Format {
 constexpr Format kF16{5, 10, true};
 constexpr Format kBF16{8, 7, true};
 constexpr Format kE4M3{4, 3, false};
+constexpr Format kE2M1{2, 1, false, false};
 
 double magnitude(Format format, int exponent, int mantissa) {
   const int one = 1 << format.mantissa_bits;
   if (exponent == (1 << format.exponent_bits) - 1) {
     if (format.has_infinity) return mantissa == 0 ? kInfinity : kNan;
-    if (mantissa == one - 1) return kNan;
+    if (format.has_nan && mantissa == one - 1) return kNan;
   }
   return std::ldexp(exponent == 0 ? mantissa : one + mantissa,
                     std::max(exponent, 1) - format.bias() - format.mantissa_bits);
@@ -55,11 +57,31 @@ const Element* row_of(const Tensor& tensor, std::int64_t row) {
   return static_cast<const Element*>(tensor.data) + row * tensor.strides[0];
 }
 
+template <Format kFormat>
+double value_of(unsigned code) {
+  static const std::vector<double> kTable = all_values(kFormat);
+  return kTable[code];
+}
+
+template <typename Code, typename Decode>
+void decode(const Tensor& tensor, std::int64_t row, std::span<double> values, Decode value) {
+  const Code* codes = row_of<Code>(tensor, row);
+  const std::int64_t step = tensor.strides[tensor.rank() - 1];
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = value(codes[i * step]);
+}
+
 template <typename Code, Format kFormat>
 void look_up(const Tensor& tensor, std::int64_t row, std::span<double> values) {
-  static const std::vector<double> kTable = all_values(kFormat);
-  const Code* codes = row_of<Code>(tensor, row);
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = kTable[codes[i]];
+  decode<Code>(tensor, row, values, [](Code code) { return value_of<kFormat>(code); });
+}
+
+template <typename Decode>
+void decode_nibbles(const Tensor& tensor, std::int64_t row, std::span<double> values,
+                    Decode value) {
+  const auto* bytes = row_of<std::uint8_t>(tensor, row);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = value(i % 2 == 0 ? bytes[i / 2] % 16 : bytes[i / 2] / 16);
+  }
 }
 
 // Knows no largest value.
@@ -76,7 +98,8 @@ Matrix<T> shaped_like(const Tensor& tensor) {
     fail("reference: expected a tensor of rank 1 or 2 on the cpu, got {} on {}",
          to_string(tensor.shape), to_string(tensor.device));
   }
-  return {tensor.rank() == 2 ? tensor.shape[0] : 1, tensor.shape[tensor.rank() - 1]};
+  return {tensor.rank() == 2 ? tensor.shape[0] : 1,
+          tensor.shape[tensor.rank() - 1] * values_per_element(tensor.dtype)};
 }
 
 }  // namespace
@@ -84,14 +107,21 @@ Matrix<T> shaped_like(const Tensor& tensor) {
 void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values) {
   switch (tensor.dtype) {
     case DType::kF32:
-      std::copy_n(row_of<float>(tensor, row), values.size(), values.begin());
-      return;
+      return decode<float>(tensor, row, values, [](float value) { return value; });
     case DType::kF16:
       return look_up<std::uint16_t, kF16>(tensor, row, values);
     case DType::kBF16:
       return look_up<std::uint16_t, kBF16>(tensor, row, values);
     case DType::kF8E4M3:
       return look_up<std::uint8_t, kE4M3>(tensor, row, values);
+    case DType::kF8E8M0:
+      return decode<std::uint8_t>(tensor, row, values, [](int code) {
+        return code == 255 ? kNan : std::ldexp(1.0, code - 127);
+      });
+    case DType::kF4E2M1x2:
+      return decode_nibbles(tensor, row, values, value_of<kE2M1>);
+    case DType::kI4x2:
+      return decode_nibbles(tensor, row, values, [](int code) { return code - 8; });
     default:
       fail("reference: expected a floating-point tensor, got {}", to_string(tensor.dtype));
   }

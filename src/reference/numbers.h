@@ -8,7 +8,7 @@
 
 namespace moefuse::reference {
 
-// One row of a floating-point tensor of rank 2, or all of one of rank 1.
+// One row of a tensor of rank 2, or all of one of rank 1. 4-bit codes give two values a byte.
 void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values);
 
 // To nearest, ties to even.

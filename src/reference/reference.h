@@ -40,10 +40,15 @@ Values read_values(const Tensor& tensor);
 Ids read_ids(const Tensor& tensor);
 
 Values logits(const LayerSpec& spec, const Values& x);
+// Of a `selection_bias` with rows, it takes the first.
 Ids choose(const Values& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias);
 // The weights of `ids`, which may be a back end's choice.
 Values weigh(const Values& logits, const Routing& routing, const Ids& ids);
+// The same, times each expert's scale.
+Values weigh(const Values& logits, const LayerSpec& spec, const Ids& ids);
+// Each token's row of `table`, or ids of -1 for a token outside it.
+Ids look_up_experts(const Tensor& table, std::span<const std::int64_t> token_ids);
 
 enum class Activations : std::uint8_t {
   kExact,
@@ -56,6 +61,7 @@ enum class Activations : std::uint8_t {
 Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const Values& weights,
                Activations activations);
 // The whole layer, going on from the choice `ids`.
-Values layer(const LayerSpec& spec, const Values& x, const Ids& ids, Activations activations);
+Values layer(const LayerSpec& spec, const Values& x, const Ids& ids, Activations activations,
+             const std::optional<Values>& router_input = {});
 
 }  // namespace moefuse::reference

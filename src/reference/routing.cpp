@@ -101,4 +101,27 @@ Values weigh(const Values& logits, const Routing& routing, const Ids& ids) {
   return weights;
 }
 
+Values weigh(const Values& logits, const LayerSpec& spec, const Ids& ids) {
+  Values weights = weigh(logits, spec.routing, ids);
+  if (!spec.expert_scale) return weights;
+  const Values scales = read_values(*spec.expert_scale);
+  for (std::size_t i = 0; i < ids.values.size(); ++i) {
+    const std::int64_t id = ids.values[i];
+    if (id >= 0 && id < scales.columns) weights.values[i] *= scales(0, id);
+  }
+  return weights;
+}
+
+Ids look_up_experts(const Tensor& table, std::span<const std::int64_t> token_ids) {
+  const Ids rows = read_ids(table);
+  Ids ids(std::ssize(token_ids), rows.columns);
+  for (std::int64_t token = 0; token < ids.rows; ++token) {
+    const std::int64_t row = token_ids[token];
+    for (std::int64_t slot = 0; slot < ids.columns; ++slot) {
+      ids(token, slot) = row >= 0 && row < rows.rows ? rows(row, slot) : -1;
+    }
+  }
+  return ids;
+}
+
 }  // namespace moefuse::reference

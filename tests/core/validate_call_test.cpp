@@ -24,11 +24,13 @@ struct Call {
   Tensor bias = Tensor::empty(kF32, {8});
   Tensor ids = Tensor::empty(kI32, {4, 2});
   Tensor weights = Tensor::empty(kF32, {4, 2});
+  Tensor longs = Tensor::empty(kI64, {8});
+  Extras extras;
 
   void route() const { validate_route_call(logits, spec.routing, bias, {ids, weights}); }
   void experts() const { validate_experts_call(spec.experts, x, {ids, weights}, out); }
-  void layer() const { validate_layer_call(spec, x, out); }
-  void router() const { validate_router_call(spec, x, {ids, weights}); }
+  void layer() const { validate_layer_call(spec, x, out, extras); }
+  void router() const { validate_router_call(spec, x, {ids, weights}, extras); }
 
   void set_slots(std::int64_t k) {
     ids = Tensor::empty(kI64, {4, k});
@@ -199,6 +201,61 @@ TEST(ValidateCall, NamesAnyTensorThatIsNullMisalignedStridedOrElsewhere) {
   }
   expect_memory_checks(&Call::experts, "out", &Call::out);
   expect_memory_checks(&Call::layer, "out", &Call::out);
+}
+
+TEST(ValidateCall, ExtrasFitTheLayer) {
+  EXPECT_THAT(layer([](auto& s) { s.spec.router_weight = s.wide; }),
+              StartsWith("router_input: expected one"));
+  EXPECT_THAT(router([](auto& s) { s.spec.expert_table = s.ids; }),
+              StartsWith("token_ids: expected one"));
+  EXPECT_EQ(layer([](auto& s) { s.extras.replay = s.spec.expert_table = s.ids; }), kAccepted);
+  EXPECT_THAT(layer([](auto& s) { s.extras.token_ids = s.longs; }),
+              StartsWith("token_ids: expected none"));
+  EXPECT_THAT(layer([](auto& s) { s.extras.bias_rows = s.longs; }),
+              StartsWith("bias_rows: expected none"));
+  EXPECT_THAT(router([](auto& s) { s.extras.record.emplace(); }),
+              StartsWith("record: expected none"));
+}
+
+TEST(ValidateCall, ExtrasHaveTheirShapes) {
+  EXPECT_EQ(layer([](auto& s) { s.extras.router_input = s.wide; }),
+            "router_input: expected shape [T, router width] = [4, 32], got [4, 64]");
+  EXPECT_EQ(layer([](auto& s) {
+              s.spec.expert_table = s.ids;
+              s.extras.token_ids = s.longs;
+            }),
+            "token_ids: expected shape [T] = [4], got [8]");
+  EXPECT_EQ(layer([](auto& s) {
+              s.spec.selection_bias = s.logits;
+              s.extras.bias_rows = s.longs;
+            }),
+            "bias_rows: expected shape [T] = [4], got [8]");
+  EXPECT_EQ(layer([](auto& s) { s.extras.replay = s.weights; }),
+            "replay: expected dtype int32 or int64, got float32");
+  EXPECT_EQ(layer([](auto& s) { s.extras.counts = s.bias; }),
+            "counts: expected dtype int64, got float32");
+  EXPECT_EQ(layer([](auto& s) {
+              s.extras.record = {s.ids, s.logits};
+            }),
+            "record.weights: expected shape [T, k] = [4, 2], got [4, 8]");
+}
+
+TEST(ValidateCall, ExtrasAreApartFromOutputs) {
+  const auto apart = [](const std::string& output, const std::string& other) {
+    return StartsWith(output + ": expected memory apart from " + other);
+  };
+  EXPECT_THAT(router([](auto& s) { s.extras.replay = s.ids; }), apart("ids", "replay"));
+  EXPECT_THAT(layer([](auto& s) {
+                s.extras.record = {s.ids, s.out.slice(1, 0, 2)};
+              }),
+              apart("out", "record.weights"));
+  EXPECT_THAT(layer([](auto& s) { s.extras.counts = Tensor::view(s.x.data, kI64, {8}); }),
+              apart("counts", "x"));
+  EXPECT_THAT(layer([](auto& s) {
+                s.out = s.wide.slice(1, 32, 64);
+                s.extras.router_input = s.wide.slice(1, 16, 48);
+              }),
+              apart("out", "router_input"));
 }
 
 }  // namespace

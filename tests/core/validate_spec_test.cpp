@@ -145,21 +145,60 @@ TEST(ValidateExperts, Shapes) {
 
 TEST(ValidateExperts, DTypesAndScales) {
   EXPECT_EQ(experts([](auto& s) { s.gate_up.dtype = kI32; }),
-            "gate_up: expected dtype float32, float16, bfloat16 or float8_e4m3fn, got int32");
+            "gate_up: expected dtype float32, float16, bfloat16, float8_e4m3fn, "
+            "float4_e2m1fn_x2 or int4_x2, got int32");
   EXPECT_EQ(experts([](auto& s) { s.down.dtype = kBF16; }),
             "down: expected dtype float8_e4m3fn, like gate_up, got bfloat16");
   EXPECT_EQ(experts([](auto& s) { s.down_bias->dtype = kF8E4M3; }),
             "down_bias: expected dtype float32, float16 or bfloat16, got float8_e4m3fn");
   EXPECT_EQ(experts([](auto& s) { s.gate_up.dtype = s.down.dtype = kF16; }),
             "gate_up_scale: expected none with float16 weights, got shape [8, 4, 3]");
-  EXPECT_EQ(experts([](auto& s) { s.down_scale.reset(); }),
-            "down_scale: expected shape [E, ceil(H/128), ceil(I/128)] = [8, 3, 2] with "
-            "float8_e4m3fn weights, got none");
   EXPECT_EQ(
-      experts([](auto& s) { s.gate_up_scale->shape[1] = 3; }),
-      "gate_up_scale: expected shape [E, 2 ceil(I/128), ceil(H/128)] = [8, 4, 3], got [8, 3, 3]");
-  EXPECT_EQ(experts([](auto& s) { s.down_scale->dtype = kBF16; }),
-            "down_scale: expected dtype float32, got bfloat16");
+      experts([](auto& s) { s.down_scale.reset(); }),
+      "down_scale: expected shape [E, ceil(H/R), ceil(I/C)] with R = 1, 32, 128 or all rows and C "
+      "= 32, 128 or all columns, for float8_e4m3fn weights of shape [8, 288, 160], got none");
+  EXPECT_EQ(experts([](auto& s) { s.down_scale->dtype = kI32; }),
+            "down_scale: expected dtype float32, float16, bfloat16 or float8_e8m0fnu, got int32");
+}
+
+TEST(ValidateExperts, ScalesFitABlock) {
+  const auto check = [](const Dims& shape, bool interleaved = false) {
+    ExpertsSpec spec = fp8_experts(8);
+    spec.gate_up_scale = shaped(kF8E8M0, shape);
+    spec.interleaved = interleaved;
+    return refusal([&] { validate(spec); });
+  };
+  for (const Dims& shape : {Dims{8, 10, 9}, {8, 320, 9}, {8, 320, 1}, {8, 2, 1}, {8, 1, 1}}) {
+    EXPECT_EQ(check(shape), kAccepted);
+  }
+  // Blocks that straddle gate and up, blocks of 64, groups of 16, and other experts or axes.
+  for (const Dims& shape : {Dims{8, 3, 3}, {8, 6, 5}, {8, 320, 18}, {8, 0, 0}, {7, 4, 3}, {8, 1}}) {
+    EXPECT_THAT(check(shape), StartsWith("gate_up_scale: expected shape [E, 2 ceil(I/R)"));
+  }
+  EXPECT_EQ(check({8, 320, 9}, true), kAccepted);
+  for (const Dims& shape : {Dims{8, 10, 9}, {8, 4, 3}, {8, 3, 3}, {8, 2, 1}}) {
+    EXPECT_THAT(check(shape, true), HasSubstr("interleaved"));
+  }
+}
+
+TEST(ValidateExperts, Options) {
+  EXPECT_EQ(experts([](auto& s) { s.gate_up.dtype = s.down.dtype = kI4x2; }),
+            "down: expected shape [E, H, I/2] = [8, 576, 80], got [8, 288, 160]");
+  EXPECT_EQ(experts([](auto& s) { s.activation = Activation::named("relu2"); }),
+            "down: expected shape [E, H, I] = [8, 288, 320], got [8, 288, 160]");
+  EXPECT_EQ(experts([](auto& s) {
+              s.activation = Activation::named("relu2");
+              s.interleaved = true;
+            }),
+            "interleaved: expected an activation with a gate, got relu2");
+  EXPECT_EQ(experts([](auto& s) { s.identity_experts = 1017; }),
+            "identity_experts: expected 0 to 1016 beside 8 experts, got 1017");
+  EXPECT_EQ(activation([](auto& s) { s = {.kind = ActivationKind::kGeGlu, .clamp = 1.0F}; }),
+            "clamp: expected the activation swiglu to go with it, got geglu");
+  EXPECT_EQ(activation([](auto& s) { s.up_cap = 1.0F; }),
+            "up_cap: expected the activation situ to go with it, got swiglu");
+  EXPECT_EQ(activation([](auto& s) { s = {.kind = ActivationKind::kSitu, .gate_cap = 0.0F}; }),
+            "gate_cap: expected a finite number above 0, or none, got 0");
 }
 
 TEST(ValidateExperts, Strides) {
@@ -188,11 +227,35 @@ TEST(ValidateLayer, Router) {
   EXPECT_EQ(layer([](auto& s) { s.selection_bias->dtype = kBF16; }),
             "selection_bias: expected dtype float32, got bfloat16");
   EXPECT_EQ(layer([](auto& s) {
-              s.selection_bias->shape = {1, 8};
+              s.selection_bias = shaped(kF32, {2, 7});
             }),
-            "selection_bias: expected shape [E] = [8], got [1, 8]");
+            "selection_bias: expected shape [B, E] = [2, 8], got [2, 7]");
   EXPECT_EQ(layer([](auto& s) { s.logit_bias->shape = {7}; }),
             "logit_bias: expected shape [E] = [8], got [7]");
+}
+
+TEST(ValidateLayer, Options) {
+  EXPECT_EQ(layer([](auto& s) { s.experts.identity_experts = 2; }),
+            "num_experts: expected 10, the experts in gate_up and the identity_experts, got 8");
+  EXPECT_EQ(layer([](auto& s) { s.shared->identity_experts = 2; }),
+            "shared.identity_experts: expected 0, got 2");
+  EXPECT_EQ(layer([](auto& s) { s.expert_scale = shaped(kF32, {7}); }),
+            "expert_scale: expected shape [E] = [8], got [7]");
+  EXPECT_EQ(layer([](auto& s) {
+              s.expert_table = shaped(kI64, {50, 3});
+            }),
+            "expert_table: expected shape [V, k] = [50, 2], got [50, 3]");
+  EXPECT_THAT(layer([](auto& s) {
+                s.expert_table = shaped(kI64, {50, 2});
+              }),
+              StartsWith("expert_table: expected no selection_bias"));
+  EXPECT_EQ(layer([](auto& s) { s.shared_gate = shaped(kF32, {288}); }),
+            "shared_gate: expected shape [1, H] = [1, 288], got [288]");
+  EXPECT_EQ(layer([](auto& s) {
+              s.shared_gate = shaped(kF32, {1, 288});
+              s.shared.reset();
+            }),
+            "shared_gate: expected a shared expert to go with it, got none");
 }
 
 TEST(ValidateLayer, SharedExpert) {

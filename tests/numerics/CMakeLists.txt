@@ -3,8 +3,10 @@ moefuse_add_tests(numerics_tests
   compare_test.cpp
   cpu_test.cpp
   experts_test.cpp
+  extras_test.cpp
   formats_test.cpp
   memory_test.cpp
+  options_test.cpp
   reference_test.cpp
   routing_test.cpp
   same_bits_test.cpp)

@@ -1,11 +1,9 @@
 // What is particular to the CPU: its instruction sets, its FP32 activations and its chunks.
-#include <hwy/targets.h>
-
 #include <array>
 #include <cmath>
 
-#include "cpu/backend.h"
 #include "cpu/gemm.h"
+#include "numerics/instruction_sets.h"
 #include "reference/compare.h"
 #include "support/backends.h"
 #include "support/specs.h"
@@ -14,24 +12,7 @@
 namespace moefuse::test {
 namespace {
 
-class InstructionSetTest : public BackendTest {
- protected:
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
-  // Each one that is both compiled in and able to run here.
-  template <typename Body>
-  static void for_each_instruction_set(const Body& body) {
-    std::string previous;
-    // The best target has the lowest bit.
-    for (std::int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
-      hwy::SetSupportedTargetsForTest(targets);
-      if (cpu::instruction_set() == previous) continue;
-      previous = cpu::instruction_set();
-      SCOPED_TRACE(previous);
-      body();
-    }
-  }
-};
+using InstructionSetTest = BackendTest;
 MOEFUSE_TEST_ON(InstructionSetTest, cpu_backends());
 
 constexpr LayerRecipe kRaggedLayer = {.routing = {.num_experts = 5, .top_k = 2},
@@ -95,6 +76,51 @@ TEST_P(InstructionSetTest, DecodesEveryCode) {
   });
 }
 
+// Row n holds byte n at place n % 16 of its second block, whose scale is E8M0 code n.
+TEST(CpuNibbles, DecodeEveryCodeAndScale) {
+  constexpr std::int64_t kRows = 256;
+  constexpr std::int64_t kColumns = 64;
+  const std::vector<double> e2m1 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const std::vector<double> int4 = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  const Tensor scales = make_tensor(DType::kF8E8M0, {kRows, 2}, {127});
+  const Tensor picks = make_tensor(DType::kF32, {2, kColumns}, {0});
+  for (std::int64_t i = 0; i < kColumns; ++i) fill(element(picks, {i % 2, i}), 1);
+  const std::array inputs = {static_cast<const float*>(picks[0].data),
+                             static_cast<const float*>(picks[1].data)};
+
+  for (const DType format : {DType::kF4E2M1x2, DType::kI4x2}) {
+    const Tensor matrix =
+        make_tensor(format, {kRows, kColumns / 2}, {format == DType::kI4x2 ? 136.0 : 0.0});
+    for (int n = 0; n < kRows; ++n) {
+      fill(element(matrix, {n, 16 + n % 16}), n);
+      // The largest scales would overflow.
+      fill(element(scales, {n, 1}), n > 250 && n < 255 ? 250 : n);
+    }
+    const reference::Values decoded = values_of(matrix);
+    const reference::Values scale = values_of(scales);
+    ASSERT_EQ(scale(0, 1), 0x1p-127);
+    for_each_instruction_set([&] {
+      std::vector<float> out(2 * kRows);
+      cpu::multiply(
+          {{matrix.data, format, kColumns, kColumns / 2, scales.data, 2, DType::kF8E8M0, {1, 32}},
+           0,
+           kRows,
+           inputs,
+           out.data(),
+           kRows});
+      for (int n = 0; n < kRows; ++n) {
+        for (const int high : {0, 1}) {
+          const double value = (format == DType::kI4x2 ? int4 : e2m1)[high == 0 ? n % 16 : n / 16];
+          const float result = out[high * kRows + n];
+          ASSERT_EQ(decoded(n, 32 + 2 * (n % 16) + high), value);
+          ASSERT_TRUE(n == 255 ? std::isnan(result) : result == value * scale(n, 1))
+              << to_string(format) << " row " << n << " gives " << result;
+        }
+      }
+    });
+  }
+}
+
 // Each token has a quarter of a megabyte of expert outputs, so these take two chunks.
 TEST(CpuChunks, LeaveNoSeamAndWorkInPlace) {
   constexpr std::int64_t kTokens = 1001;
@@ -109,7 +135,13 @@ TEST(CpuChunks, LeaveNoSeamAndWorkInPlace) {
     EXPECT_TRUE(
         same_bits(run(layer, x.slice(0, first, first + 8)), out.slice(0, first, first + 8)));
   }
-  EXPECT_TRUE(same_bits(run(Experts(spec.experts), x, run_router(layer, x)), out));
+  const Choice choice = run_router(layer, x);
+  EXPECT_TRUE(same_bits(run(Experts(spec.experts), x, choice), out));
+
+  const Choice record = {poisoned(DType::kI32, choice.ids.shape),
+                         poisoned(DType::kF32, choice.ids.shape)};
+  layer.route(out, record, {}, {.router_input = x, .replay = choice.ids});
+  EXPECT_TRUE(same_bits(record.weights, choice.weights));
 }
 
 }  // namespace

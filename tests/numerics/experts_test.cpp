@@ -66,8 +66,24 @@ std::vector<KnownOutput> known_outputs() {
   };
 }
 
+std::vector<KnownOutput> known_outputs_on_the_cpu() {
+  const Activation situ = Activation::named("situ");
+  return {
+      {"ErfGelu", Activation::named("geglu"), {{-3, 1}}, -0.0040496941},
+      {"TanhGelu", Activation::named("geglu_tanh"), {{-3, 1}}, -0.0036373921},
+      {"TanhGeluOfAVeryNegativeGate", Activation::named("geglu_tanh"), {{-256, 1}}, 0},
+      {"SituCapsBoth", situ, {{256, -512}}, -100},
+      // 4 tanh(-2) sigmoid(-8) 25 tanh(1)
+      {"SituSigmoidSeesTheUncappedGate", situ, {{-8, 25}}, -0.0246213318},
+      {"SituWithoutCapsIsSwiglu", {.kind = ActivationKind::kSitu}, {{-3, 1}}, -0.14227762},
+  };
+}
+
 using KnownOutputTest = TableTest<KnownOutput>;
 MOEFUSE_TEST_TABLE(KnownOutputTest, known_outputs(), every_backend());
+INSTANTIATE_TEST_SUITE_P(CpuOnly, KnownOutputTest,
+                         cases(known_outputs_on_the_cpu(), cpu_backends()),
+                         testing::PrintToStringParamName());
 
 TEST_P(KnownOutputTest, Gives) {
   ExpertsSpec spec = lone_experts(row().experts, backend().format);
@@ -121,6 +137,46 @@ TEST_P(ExpertsTest, WideIdsAreNotCutTo32Bits) {
   const Choice choice{make_tensor(DType::kI64, {1, 4}, {0x1p32, 1, -0x1p32 + 1, 0x1p62}),
                       make_tensor(DType::kF32, {1, 4}, {1})};
   expect_rows(backend(), run(experts, lone_input(1), choice), 2);
+}
+
+class CpuExpertsTest : public ExpertsTest {};
+MOEFUSE_TEST_ON(CpuExpertsTest, cpu_backends());
+
+TEST_P(CpuExpertsTest, SquaredReluHasNoGate) {
+  ExpertsSpec spec = lone_experts({{7, 3}, {7, -3}}, backend().format);
+  spec.activation = Activation::named("relu2");
+  spec.gate_up = spec.gate_up.slice(1, kLoneShape.inner, spec.gate_up.shape[1]);
+  if (spec.gate_up_scale) spec.gate_up_scale = spec.gate_up_scale->slice(1, 1, 2);
+  expect_rows(backend(), run_once(spec), 9);
+  expect_rows(backend(), run_once(spec, lone_input(1), {{1}}), 0);
+}
+
+// On the output, the weight would give SiLU(4) = 3.928.
+TEST_P(CpuExpertsTest, WeightGoesOnTheInput) {
+  ExpertsSpec spec = lone_experts({{4, 4}}, backend().format);
+  spec.weight_on_input = true;
+  expect_rows(backend(), run_once(spec, lone_input(2), {{0, -1}, {0.25}}), 0.73105858);
+}
+
+TEST_P(CpuExpertsTest, IdentityExpertsFollowTheOthers) {
+  ExpertsSpec spec = lone_experts({returning(16)}, backend().format);
+  spec.identity_experts = 2;
+  expect_rows(backend(), run_once(spec, lone_input(2), {{9, 0, 10, 8}, {1, 2, 4, 8}}), 1 + 32 + 8);
+}
+
+// Gate 0.5 * 64 from the low nibble, up 1 * 2^-3 from the high one.
+TEST(Mxfp4, LowNibbleComesFirst) {
+  const ExpertsSpec spec{.gate_up = zeros(DType::kF4E2M1x2, {1, 64, 16}),
+                         .down = zeros(DType::kF4E2M1x2, {1, 32, 16}),
+                         .gate_up_scale = make_tensor(DType::kF8E8M0, {1, 64, 1}, {127}),
+                         .down_scale = make_tensor(DType::kF8E8M0, {1, 32, 1}, {127})};
+  fill(element(spec.gate_up, {0, 0, 0}), 0x01);
+  fill(element(spec.gate_up, {0, 32, 0}), 0x20);
+  fill(element(spec.down, {0, 0, 0}), 0x21);
+  const Tensor x = zeros(DType::kF32, {1, 32});
+  fill(element(x, {0, 0}), 64);
+  fill(element(x, {0, 1}), 0.125);
+  expect_rows({}, run(Experts(spec), x, Slots{}.for_tokens(1)), 0.5 * 32 * 0.125);
 }
 
 class ScalesTest : public ExpertsTest {};

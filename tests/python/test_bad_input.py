@@ -95,7 +95,7 @@ def test_bad_choice(place):
         ("gate_up", None, "gate_up: .* got None"),
         ("down", "weights.bin", "down: .* got str"),
         ("down_scale", None, "down_scale: expected"),
-        ("gate_up_scale", torch.ones(E, 1, 1), r"gate_up_scale: .* got \[8, 1, 1\]"),
+        ("gate_up_scale", torch.ones(E, 3, 1), r"gate_up_scale: .* got \[8, 3, 1\]"),
         ("router_weight", torch.ones(E + 1, H), r"router_weight: .* got \[9, 256\]"),
         ("router_weight", torch.ones(E, H, device="meta"), "router_weight: .*meta"),
         ("selection_bias", np.zeros(E), "selection_bias: .* got float64"),

@@ -5,6 +5,8 @@ import pytest
 
 from moefuse import Activation, Routing
 
+NO_CAPS = (None, None)
+
 
 def test_routing_defaults():
     assert Routing(256, 6) == Routing(256, 6, "softmax", False, 0.0, 0.0, 1.0, 1, 1, 2)
@@ -13,11 +15,15 @@ def test_routing_defaults():
 @pytest.mark.parametrize(
     ("activation", "fields"),
     [
-        (Activation(), ("swiglu", 1.0, 0.0, None, False)),
-        (Activation(clamp=10, clamp_after=True), ("swiglu", 1.0, 0.0, 10, True)),
-        (Activation("swigluoai"), ("swigluoai", 1.702, 1.0, 7.0, False)),
-        (Activation("swigluoai", alpha=1.0), ("swigluoai", 1.0, 1.0, 7.0, False)),
-        (Activation("swigluoai", up_bias=0.0, clamp=None), ("swigluoai", 1.702, 0.0, None, False)),
+        (Activation(), ("swiglu", 1.0, 0.0, None, False, *NO_CAPS)),
+        (Activation(clamp=10, clamp_after=True), ("swiglu", 1.0, 0.0, 10, True, *NO_CAPS)),
+        (Activation("swigluoai"), ("swigluoai", 1.702, 1.0, 7.0, False, *NO_CAPS)),
+        (Activation("swigluoai", alpha=1.0), ("swigluoai", 1.0, 1.0, 7.0, False, *NO_CAPS)),
+        (
+            Activation("swigluoai", up_bias=0.0, clamp=None),
+            ("swigluoai", 1.702, 0.0, None, False, *NO_CAPS),
+        ),
+        (Activation("situ", up_cap=None), ("situ", 1.0, 0.0, None, False, 4.0, None)),
     ],
 )
 def test_arguments_left_out_follow_the_name(activation, fields):
@@ -55,6 +61,7 @@ def test_bad_routing(options, message):
     [
         ({"name": "gelu"}, "activation: .*swiglu.* got 'gelu'"),
         ({"alpha": "1"}, "alpha: .* got '1'"),
+        ({"name": "geglu", "clamp": 7}, "clamp: .*swiglu.* got geglu"),
         ({"clamp": -1}, "clamp: .* got -1"),
     ],
 )

@@ -1,0 +1,19 @@
+// The checks of what a call reads and writes about its routing.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/argument.h"
+#include "moefuse/layer.h"
+
+namespace moefuse {
+
+// `input` has a row for each token.
+void check_written_choice(const Argument& ids, const Argument& weights, const Routing& routing,
+                          const Argument& input);
+
+// `outputs` are the call's own. They and `x` have been checked.
+void check_extras(const LayerSpec& spec, const Argument& x, const Extras& extras,
+                  std::initializer_list<Argument> outputs);
+
+}  // namespace moefuse

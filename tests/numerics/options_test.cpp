@@ -1,0 +1,213 @@
+// The formats and options that run on the CPU alone, against float64 and for the same bits.
+#include <omp.h>
+
+#include <functional>
+#include <random>
+
+#include "cuda/backend.h"
+#include "numerics/instruction_sets.h"
+#include "reference/compare.h"
+#include "support/backends.h"
+#include "support/specs.h"
+#include "support/tensors.h"
+
+namespace moefuse::test {
+namespace {
+
+using enum DType;
+using Change = std::function<void(ExpertsSpec&)>;
+
+// No width is a multiple of 128, and H is longer than a panel.
+constexpr int kExperts = 5;
+constexpr int kHidden = 416;
+constexpr int kAll = 1 << 20;
+constexpr LayerRecipe kRecipe = {.routing = {.num_experts = kExperts, .top_k = 2},
+                                 .hidden = kHidden,
+                                 .inner = 160,
+                                 .biases = kF32,
+                                 .shared_inner = 96};
+
+Tensor random_bytes(DType dtype, const Dims& shape, unsigned first, unsigned count) {
+  std::mt19937 engine(shape[1]);
+  std::vector<double> bytes(Tensor::view(nullptr, dtype, shape).num_elements());
+  for (double& byte : bytes) byte = static_cast<double>(first + engine() % count);
+  return make_tensor(dtype, shape, bytes);
+}
+
+// New weights of the same widths. `rows` counts within the gate or the up matrix, or is 0 for one
+// scale for both.
+Change quantised(DType format, DType scale_type, int rows, int columns) {
+  return [=](ExpertsSpec& spec) {
+    const auto fill_in = [&](Tensor& weights, std::optional<Tensor>& scales, int parts) {
+      Dims shape = weights.shape;
+      const Dims blocks = {shape[0], rows == 0 ? 1 : parts * ((shape[1] / parts + rows - 1) / rows),
+                           (shape[2] + columns - 1) / columns};
+      shape[2] /= values_per_element(format);
+      weights = format == kF8E4M3 ? random_normal(format, shape, parts, 3)
+                                  : random_bytes(format, shape, 0, 256);
+      scales = scale_type == kF8E8M0 ? random_bytes(scale_type, blocks, 120, 4)
+                                     : random_normal(scale_type, blocks, parts, 0.01, 0.03);
+    };
+    fill_in(spec.gate_up, spec.gate_up_scale, spec.activation.has_gate() ? 2 : 1);
+    fill_in(spec.down, spec.down_scale, 1);
+  };
+}
+
+Change activation(const char* name) {
+  return [=](ExpertsSpec& spec) {
+    spec.activation = Activation::named(name);
+    if (spec.activation.has_gate()) return;
+    spec.gate_up = spec.gate_up.slice(1, 0, spec.expert_width());
+    spec.gate_up_bias = spec.gate_up_bias.value().slice(1, 0, spec.expert_width());
+  };
+}
+
+// The same values, with row `n` of each expert's entry moved to `place(n)`.
+Tensor with_rows_moved(const Tensor& tensor,
+                       const std::function<std::int64_t(std::int64_t)>& place) {
+  Tensor moved = Tensor::empty(tensor.dtype, tensor.shape);
+  for (std::int64_t n = 0; n < tensor.shape[1]; ++n) {
+    copy(tensor.slice(1, n, n + 1), moved.slice(1, place(n), place(n) + 1));
+  }
+  return moved;
+}
+
+// These two keep the function that the experts compute.
+void interleave(ExpertsSpec& spec) {
+  const std::int64_t inner = spec.expert_width();
+  const auto place = [&](std::int64_t n) { return n % inner * 2 + n / inner; };
+  spec.gate_up = with_rows_moved(spec.gate_up, place);
+  spec.gate_up_bias = with_rows_moved(spec.gate_up_bias.value(), place);
+  if (spec.gate_up_scale) spec.gate_up_scale = with_rows_moved(*spec.gate_up_scale, place);
+  spec.interleaved = true;
+}
+
+void transpose(ExpertsSpec& spec) {
+  for (Tensor* weights : {&spec.gate_up, &spec.down}) {
+    const Tensor stored = Tensor::empty(weights->dtype, weights->transposed().shape).transposed();
+    for (std::int64_t i = 0; i < stored.shape[2]; ++i) {
+      copy(weights->slice(2, i, i + 1), stored.slice(2, i, i + 1));
+    }
+    *weights = stored;
+  }
+}
+
+void weigh_input(ExpertsSpec& spec) { spec.weight_on_input = true; }
+
+// The last two of the routed experts.
+void add_identities(ExpertsSpec& spec) {
+  if (spec.num_experts() == 1) return;
+  spec.identity_experts = 2;
+  for (Tensor* tensor :
+       {&spec.gate_up, &spec.down, &spec.gate_up_bias.value(), &spec.down_bias.value()}) {
+    *tensor = tensor->slice(0, 0, kExperts - 2);
+  }
+}
+
+void change_both(LayerSpec& spec, const std::vector<Change>& changes) {
+  for (const Change& change : changes) {
+    change(spec.experts);
+    change(spec.shared.value());
+  }
+}
+
+struct Options {
+  std::string name;
+  std::vector<Change> changes;
+  DType format = kBF16;
+  std::function<void(LayerSpec&)> finish = [](LayerSpec&) {};
+
+  LayerSpec layer() const {
+    LayerSpec spec = random_layer(kRecipe, format);
+    change_both(spec, changes);
+    finish(spec);
+    return spec;
+  }
+};
+
+void gate_shared(LayerSpec& spec) { spec.shared_gate = random_normal(kF16, {1, kHidden}, 1, 0.05); }
+
+std::vector<Options> options() {
+  const Change mxfp4 = quantised(kF4E2M1x2, kF8E8M0, 1, 32);
+  return {
+      {"Geglu", {activation("geglu")}},
+      {"GegluTanh", {activation("geglu_tanh")}},
+      {"Relu2", {activation("relu2")}},
+      {"Situ", {activation("situ")}},
+      {"WeightOnInput", {weigh_input}},
+      {"Identities", {add_identities}},
+      {"IdentitiesWithWeightOnInput", {add_identities, weigh_input}},
+      {"Fp8BlocksE8m0", {quantised(kF8E4M3, kF8E8M0, 128, 128)}},
+      {"Fp8Blocks32", {quantised(kF8E4M3, kF32, 32, 32)}},
+      {"Mxfp8", {quantised(kF8E4M3, kF8E8M0, 1, 32)}},
+      {"Fp8Channels", {quantised(kF8E4M3, kBF16, 1, kAll)}},
+      {"Fp8Tensors", {quantised(kF8E4M3, kF32, kAll, kAll)}},
+      {"Fp8OneScaleForGateAndUp", {quantised(kF8E4M3, kF32, 0, kAll)}},
+      {"Fp8WithoutGate", {activation("relu2"), quantised(kF8E4M3, kF32, 128, 128)}},
+      {"Mxfp4", {mxfp4}},
+      {"Mxfp4Interleaved", {mxfp4, activation("swigluoai"), interleave}},
+      {"Int4", {quantised(kI4x2, kBF16, 1, 32)}},
+      {"Int4Groups128", {quantised(kI4x2, kF16, 1, 128)}},
+      {"TransposedF32", {transpose}, kF32},
+      {"TransposedWithoutGate", {activation("relu2"), transpose}, kF16},
+      {"TransposedAndInterleaved", {interleave, transpose}},
+      {"ExpertScale",
+       {},
+       kF8E4M3,
+       [](LayerSpec& spec) { spec.expert_scale = random_normal(kBF16, {kExperts}, 1, 1); }},
+      {"SharedGate", {}, kF8E4M3, gate_shared},
+      {"SharedOfItsOwnKind",
+       {},
+       kBF16,
+       [=](LayerSpec& spec) {
+         mxfp4(spec.experts);
+         activation("relu2")(spec.shared.value());
+         gate_shared(spec);
+       }},
+  };
+}
+
+using OptionsTest = TableTest<Options>;
+MOEFUSE_TEST_TABLE(OptionsTest, options(), {{"cpu"}});
+
+TEST_P(OptionsTest, MatchFloat64WithTheSameBitsInEveryTile) {
+  const LayerSpec spec = row().layer();
+  EXPECT_NE(cuda::why_unsupported(spec), std::nullopt);
+  const Layer layer(spec);
+  const Tensor x = random_input(70, kHidden, kF32);
+  const reference::Values expected = reference::layer(
+      spec, values_of(x), ids_of(run_router(layer, x).ids), reference::Activations::kExact);
+  const int threads = omp_get_max_threads();
+  for_each_instruction_set([&] {
+    const Tensor out = run(layer, x);
+    EXPECT_LT(reference::relative_error(values_of(out), expected).worst_token, 1e-5);
+    omp_set_num_threads(1);
+    for (std::int64_t tokens = 1; tokens <= 7; ++tokens) {
+      EXPECT_TRUE(same_bits(run(layer, x.slice(0, 3, 3 + tokens)), out.slice(0, 3, 3 + tokens)))
+          << tokens;
+    }
+    omp_set_num_threads(threads);
+  });
+}
+
+// The matrices of the shared expert are square, so their shape cannot tell how they are stored.
+TEST(Storage, DoesNotChangeTheBits) {
+  LayerRecipe recipe = kRecipe;
+  recipe.hidden = recipe.shared_inner;
+  const Tensor x = random_input(9, recipe.hidden, kF32);
+  const auto expect_same = [&](const LayerSpec& spec, const std::vector<Change>& changes) {
+    LayerSpec changed = spec;
+    change_both(changed, changes);
+    for_each_instruction_set(
+        [&] { EXPECT_TRUE(same_bits(run(Layer(changed), x), run(Layer(spec), x))); });
+  };
+  LayerSpec spec = random_layer(recipe, kBF16);
+  expect_same(spec, {interleave});
+  expect_same(spec, {transpose});
+  expect_same(spec, {interleave, transpose});
+  change_both(spec, {quantised(kF4E2M1x2, kF8E8M0, 1, 32)});
+  expect_same(spec, {interleave});
+}
+
+}  // namespace
+}  // namespace moefuse::test

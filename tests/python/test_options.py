@@ -1,0 +1,154 @@
+"""The options that run on the CPU alone, against formulas written in PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import moefuse
+from small_layer import ROUTING, make_experts, make_layer, make_weights, needs_gpu, randn, tokens
+
+E, K, H, WIDTH = 4, 2, 96, 64
+X = randn(6, H)
+IDS = torch.arange(12).reshape(6, K) % E
+WEIGHTS = randn(6, K, seed=1)
+GATE_UP = randn(E, 2 * WIDTH, H, seed=2) / 2
+DOWN = randn(E, H, WIDTH, seed=3) / 8
+ROUTER = randn(E, H, seed=4) / 8
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def swiglu(both):
+    return functional.silu(both[..., :WIDTH]) * both[..., WIDTH:]
+
+
+def expected(gate_up=GATE_UP, down=DOWN, activation=swiglu, ids=IDS, weights=WEIGHTS):
+    both = torch.einsum("th,tkih->tki", X.double(), gate_up.double()[ids])
+    return torch.einsum("tki,tkhi,tk->th", activation(both), down.double()[ids], weights.double())
+
+
+def assert_close(result, reference):
+    assert (torch.as_tensor(result) - reference).norm() < 1e-5 * reference.norm()
+
+
+def situ(gate):
+    return 4 * torch.tanh(gate / 4) * torch.sigmoid(gate)
+
+
+@pytest.mark.parametrize(
+    ("name", "gate", "up"),
+    [
+        ("geglu", functional.gelu, torch.clone),
+        ("geglu_tanh", lambda gate: functional.gelu(gate, approximate="tanh"), torch.clone),
+        ("situ", situ, lambda up: 25 * torch.tanh(up / 25)),
+    ],
+)
+def test_gated_activations(name, gate, up):
+    y = moefuse.Experts(GATE_UP, DOWN, moefuse.Activation(name))(X, IDS, WEIGHTS)
+    assert_close(y, expected(activation=lambda v: gate(v[..., :WIDTH]) * up(v[..., WIDTH:])))
+
+
+def test_squared_relu_with_the_weight_on_the_input():
+    up = GATE_UP[:, :WIDTH]
+    experts = moefuse.Experts(up, DOWN, moefuse.Activation("relu2"), weight_on_input=True)
+    reference = expected(up, activation=lambda v: v.relu() ** 2, weights=WEIGHTS**2)
+    assert_close(experts(X, IDS, WEIGHTS.abs()), reference)
+
+
+def test_identity_experts():
+    experts = moefuse.Experts(GATE_UP, DOWN, identity_experts=E)
+    assert_close(experts(X, IDS + E, WEIGHTS), X * WEIGHTS.sum(1, keepdim=True))
+
+
+def test_interleaved_and_transposed_weights_are_borrowed():
+    stored = torch.stack(GATE_UP.mT.chunk(2, dim=2), dim=3).flatten(2).contiguous()
+    stored_down = DOWN.mT.contiguous()
+    experts = moefuse.Experts(stored.mT, stored_down.mT, interleaved=True)
+    stored_down *= 2
+    assert_close(experts(X, IDS, WEIGHTS), 2 * expected())
+
+
+def four_bit(like, values, seed):
+    """Packed codes, E8M0 scales, and the weights that they stand for."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(16, like.shape, generator=generator)
+    scales = torch.randint(122, 126, like[..., ::32].shape, generator=generator)
+    weights = values[codes] * 2.0 ** (scales - 127).repeat_interleave(32, dim=2)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), weights
+
+
+@pytest.mark.parametrize(
+    ("name", "pack", "scale"),
+    [
+        ("mxfp4", torch.Tensor.numpy, torch.Tensor.numpy),
+        ("mxfp4", lambda t: t.view(torch.int8), lambda t: t.view(torch.float8_e8m0fnu)),
+        ("mxfp4", lambda t: t.view(torch.float4_e2m1fn_x2), torch.clone),
+        ("int4", lambda t: t.view(torch.int32), lambda t: (2.0 ** (t - 127.0)).bfloat16()),
+    ],
+)
+def test_four_bit_weights(name, pack, scale):
+    values = E2M1 if name == "mxfp4" else torch.arange(-8, 8)
+    gate_up, down = four_bit(GATE_UP, values, 1), four_bit(DOWN, values, 2)
+    scales = {"gate_up_scale": scale(gate_up[1]), "down_scale": scale(down[1])}
+    experts = moefuse.Experts(pack(gate_up[0]), pack(down[0]), **scales, format=name)
+    assert_close(experts(X, IDS, WEIGHTS), expected(gate_up[2], down[2]))
+
+
+def layer_of(router=ROUTER, **options):
+    return moefuse.Layer(router, moefuse.Routing(E, K), moefuse.Experts(GATE_UP, DOWN), **options)
+
+
+def test_table_router_input_expert_scale_and_shared_gate():
+    router, router_input = randn(E, 32, seed=5), randn(6, 32, seed=6) / 4
+    scale, gate = randn(E, seed=7), randn(1, H, seed=8) / 8
+    shared = moefuse.Experts(GATE_UP[:1], DOWN[:1])
+    layer = layer_of(router, shared=shared, shared_gate=gate, expert_scale=scale, expert_table=IDS)
+    token_ids = torch.tensor([5, 0, 0, 3, 2, 1])
+    y = layer(
+        X.view(2, 3, H), router_input=router_input.view(2, 3, 32), token_ids=token_ids.view(2, 3)
+    )
+
+    ids = IDS[token_ids]
+    weights = (router_input @ router.T).softmax(1).gather(1, ids) * scale[ids]
+    from_shared = expected(ids=0 * ids[:, :1], weights=torch.sigmoid(X @ gate.T))
+    assert_close(y.view(6, H), expected(ids=ids, weights=weights) + from_shared)
+
+
+@pytest.mark.parametrize("place", [torch.clone, lambda tensor: tensor.numpy().copy()])
+def test_record_replay_and_counts(place):
+    layer = layer_of(selection_bias=torch.tensor([[9.0, 5, 0, 0], [0, 0, 5, 9]]))
+    x, bias_rows = place(X), place(torch.tensor([0, 1, 1, 1, 1, 0]))
+    ids, weights, counts = place(IDS.int()), place(WEIGHTS), place(torch.zeros(E).long())
+    y = layer(x, bias_rows=bias_rows, record=(ids, weights), counts=counts)
+    assert ids.tolist() == [[0, 1], *[[3, 2]] * 4, [0, 1]]
+    assert counts.tolist() == [2, 2, 4, 4]
+    assert np.array_equal(layer.route(x, bias_rows=bias_rows)[1], weights)
+    assert np.array_equal(layer(x, replay=ids), y)
+    assert not np.array_equal(layer(x), y)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: moefuse.Experts(GATE_UP, DOWN, format="nvfp4"), "format: .* got 'nvfp4'"),
+        (lambda: moefuse.Experts(GATE_UP, DOWN, format="int4"), "gate_up: .*4-bit.* got float32"),
+        (lambda: moefuse.Experts(GATE_UP.byte(), DOWN.byte()), "gate_up: .* got uint8"),
+        (lambda: layer_of(expert_table=IDS)(X), "token_ids: .* got none"),
+        (lambda: layer_of()(X, record=IDS), "record: expected a pair"),
+        (lambda: layer_of()(X, counts=np.broadcast_to(0, E)), "counts: .* read-only"),
+        (lambda: layer_of()(X, replay=IDS.tolist()), "replay: .* got list"),
+    ],
+)
+def test_bad_options(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@needs_gpu
+def test_the_gpu_refuses_by_name():
+    weights = make_weights(torch.Tensor.cuda)
+    with pytest.raises(ValueError, match="weight_on_input: not implemented on the GPU"):
+        make_experts(weights, weight_on_input=True)
+    counts = torch.zeros(ROUTING.num_experts, dtype=torch.int64, device="cuda")
+    with pytest.raises(ValueError, match="counts: not implemented on the GPU"):
+        make_layer(weights)(tokens(1).cuda(), counts=counts)
