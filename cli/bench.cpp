@@ -7,6 +7,7 @@
 #include "checkpoint/random.h"
 #include "cli/choice.h"
 #include "cli/commands.h"
+#include "cli/extras.h"
 #include "cli/limits.h"
 #include "cli/stopwatch.h"
 #include "cuda/device.h"
@@ -47,20 +48,39 @@ Tensor make_input(const Layer& layer, std::int64_t tokens, std::uint64_t seed) {
       .to(layer.device());
 }
 
-double count_touched(const Layer& layer, const Tensor& x) {
+// Totals over the calls. Identity experts have no weights, and do not count.
+struct Usage {
+  double calls = 0;
+  double experts = 0;
+  double slots = 0;
+};
+
+void add_usage(const Layer& layer, const Tensor& x, Usage& usage) {
+  std::set<std::int64_t> touched;
   const reference::Ids ids = chosen_experts(layer, x);
-  return static_cast<double>(std::set(ids.values.begin(), ids.values.end()).size());
+  for (const std::int64_t id : ids.values) {
+    if (id < 0 || id >= layer.spec().experts.num_experts()) continue;
+    touched.insert(id);
+    ++usage.slots;
+  }
+  usage.experts += static_cast<double>(touched.size());
+  ++usage.calls;
 }
 
-Measurement account(const LayerSpec& spec, std::int64_t tokens, double seconds, double touched) {
+Measurement account(const LayerSpec& spec, std::int64_t tokens, double seconds,
+                    const Usage& usage) {
+  const double touched = usage.experts / usage.calls;
   Measurement result{.tokens = tokens, .seconds = seconds, .experts_touched = touched};
-  const auto add = [&](const ExpertsSpec& experts, double read, std::int64_t rows) {
-    const double weights = 3.0 * experts.hidden_width() * experts.expert_width();
-    result.bytes += read * weights * static_cast<double>(size_of(experts.gate_up.dtype));
-    result.flops += 2 * weights * static_cast<double>(rows);
+  const auto add = [&](const ExpertsSpec& experts, double read, double rows) {
+    const double matrices = experts.activation.has_gate() ? 3 : 2;
+    const DType format = experts.gate_up.dtype;
+    const double weights = matrices * experts.hidden_width() * experts.expert_width();
+    result.bytes +=
+        read * weights * static_cast<double>(size_of(format)) / values_per_element(format);
+    result.flops += 2 * weights * rows;
   };
-  add(spec.experts, touched, tokens * spec.routing.top_k);
-  if (spec.shared) add(*spec.shared, 1, tokens);
+  add(spec.experts, touched, usage.slots / usage.calls);
+  if (spec.shared) add(*spec.shared, 1, static_cast<double>(tokens));
   return result;
 }
 
@@ -75,10 +95,10 @@ Measurement measure_on_gpu(const Layer& layer, std::int64_t tokens) {
   const Device device = layer.device();
   const int calls = calls_in_graph(tokens);
   std::vector<Tensor> inputs;
-  double touched = 0;
+  Usage usage;
   for (int call = 0; call < calls; ++call) {
     inputs.push_back(make_input(layer, tokens, call));
-    touched += count_touched(layer, inputs.back());
+    add_usage(layer, inputs.back(), usage);
   }
   const Tensor out = Tensor::empty(inputs[0].dtype, inputs[0].shape, device);
 
@@ -92,7 +112,7 @@ Measurement measure_on_gpu(const Layer& layer, std::int64_t tokens) {
   graph.replay(stream);  // The first replay also uploads the graph.
   std::vector<double> samples(kSamples);
   for (double& sample : samples) sample = graph.timed_replay_us(stream) * 1e-6 / calls;
-  return account(layer.spec(), tokens, median(samples), touched / calls);
+  return account(layer.spec(), tokens, median(samples), usage);
 }
 
 Measurement measure_on_cpu(const Layer& layer, std::int64_t tokens) {
@@ -100,19 +120,19 @@ Measurement measure_on_cpu(const Layer& layer, std::int64_t tokens) {
   constexpr double kEnoughSeconds = 0.5;
   const Tensor warm_up = make_input(layer, tokens, 0);
   const Tensor out = Tensor::empty(warm_up.dtype, warm_up.shape);
-  layer(warm_up, out);
+  layer(warm_up, out, {}, made_up_extras(layer.spec(), warm_up));
 
   std::vector<double> samples;
-  double touched = 0;
+  Usage usage;
   double spent = 0;
   while (samples.size() < kFewestSamples || (samples.size() < kSamples && spent < kEnoughSeconds)) {
     const Tensor x = make_input(layer, tokens, samples.size() + 1);
-    samples.push_back(seconds_of([&] { layer(x, out); }));
+    const Extras extras = made_up_extras(layer.spec(), x);
+    samples.push_back(seconds_of([&] { layer(x, out, {}, extras); }));
     spent += samples.back();
-    touched += count_touched(layer, x);
+    add_usage(layer, x, usage);
   }
-  return account(layer.spec(), tokens, median(samples),
-                 touched / static_cast<double>(samples.size()));
+  return account(layer.spec(), tokens, median(samples), usage);
 }
 
 void print_table_heading(const std::optional<Limits>& limits) {

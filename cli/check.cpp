@@ -11,6 +11,7 @@
 #include "checkpoint/random.h"
 #include "cli/choice.h"
 #include "cli/commands.h"
+#include "cli/extras.h"
 #include "cli/same_bits.h"
 #include "core/fail.h"
 #include "reference/compare.h"
@@ -46,6 +47,19 @@ void print_error(std::string_view against, const reference::Error& error) {
              error.worst_token);
 }
 
+std::optional<std::string> check_choice(const LayerSpec& spec,
+                                        const reference::Values& router_input, const Extras& extras,
+                                        const reference::Ids& ids) {
+  if (!spec.expert_table || !extras.token_ids) {
+    return reference::check_choice(reference::logits(spec, router_input), spec.routing,
+                                   spec.selection_bias, ids);
+  }
+  const reference::Ids token_ids = reference::read_ids(*extras.token_ids);
+  if (reference::look_up_experts(*spec.expert_table, token_ids.values).values == ids.values)
+    return std::nullopt;
+  return "expected the tokens' rows of expert_table, got other ids";
+}
+
 void check_accuracy(const LayerSpec& host_spec, const Layer& layer, const Tensor& x,
                     const Tensor& output, Failures& failures) {
   using reference::Activations;
@@ -53,8 +67,10 @@ void check_accuracy(const LayerSpec& host_spec, const Layer& layer, const Tensor
   const Tensor sampled_x = gather_rows(x, sample);
   const reference::Values input = reference::read_values(sampled_x);
   const reference::Ids ids = chosen_experts(layer, sampled_x.to(layer.device()));
-  if (const auto wrong = reference::check_choice(
-          reference::logits(host_spec, input), host_spec.routing, host_spec.selection_bias, ids)) {
+  const Extras extras = made_up_extras(host_spec, sampled_x);
+  const reference::Values router_input =
+      reference::read_values(extras.router_input.value_or(sampled_x));
+  if (const auto wrong = check_choice(host_spec, router_input, extras, ids)) {
     fmt::print("  choice of experts: FAILED\n");
     failures.push_back("choice of experts: " + *wrong);
     return;
@@ -62,11 +78,11 @@ void check_accuracy(const LayerSpec& host_spec, const Layer& layer, const Tensor
 
   std::optional<reference::Values> quantised;
   if (has_fp8_activations(host_spec.experts, layer.device())) {
-    quantised = reference::layer(host_spec, input, ids, Activations::kFp8);
+    quantised = reference::layer(host_spec, input, ids, Activations::kFp8, router_input);
   }
-  const reference::Verdict verdict =
-      reference::judge(reference::read_values(gather_rows(output, sample)),
-                       reference::layer(host_spec, input, ids, Activations::kExact), quantised);
+  const reference::Verdict verdict = reference::judge(
+      reference::read_values(gather_rows(output, sample)),
+      reference::layer(host_spec, input, ids, Activations::kExact, router_input), quantised);
   fmt::print("  {} of {} tokens met float64, for the choice of experts and the output: {}\n",
              sample.size(), x.shape[0], verdict.failure ? "FAILED" : "ok");
   print_error("float64", verdict.against_exact);

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/commands.h"
+#include "core/layout.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -31,7 +32,7 @@ std::string weight_formula(const Routing& routing) {
   return formula;
 }
 
-std::string activation_formula(const Activation& activation) {
+std::string swiglu_formula(const Activation& activation) {
   std::string gate = "gate";
   std::string up = "up";
   if (activation.clamp) {
@@ -47,31 +48,82 @@ std::string activation_formula(const Activation& activation) {
   return fmt::format("{} * {}", swish, up);
 }
 
-void explain_router(const LayerSpec& spec) {
+std::string capped(std::string_view value, std::optional<float> cap) {
+  return cap ? fmt::format("{1} * tanh({0} / {1})", value, *cap) : std::string(value);
+}
+
+std::string activation_formula(const Activation& activation) {
+  switch (activation.kind) {
+    case ActivationKind::kSwiGlu:
+      return swiglu_formula(activation);
+    case ActivationKind::kGeGlu:
+      return "gelu(gate) * up";
+    case ActivationKind::kGeGluTanh:
+      return "gelu_tanh(gate) * up";
+    case ActivationKind::kRelu2:
+      return "max(up, 0)^2";
+    case ActivationKind::kSitu:
+      return fmt::format("{} * sigmoid(gate) * {}", capped("gate", activation.gate_cap),
+                         capped("up", activation.up_cap));
+  }
+  return {};
+}
+
+void explain_ranking(const LayerSpec& spec) {
   const Routing& routing = spec.routing;
-  fmt::print("\nRouter, in float32\n");
-  fmt::print("  logits = x @ router_weight.T{}\n", spec.logit_bias ? " + logit_bias" : "");
-  fmt::print("  scores = {}\n", score_formula(routing.score));
   fmt::print("  Rank the experts by score{}.\n", spec.selection_bias ? " + selection_bias" : "");
+  if (spec.selection_bias && spec.selection_bias->rank() == 2) {
+    fmt::print(
+        "  Each token has the row of selection_bias that bias_rows names, or else the first.\n");
+  }
   if (routing.top_groups < routing.num_groups) {
     fmt::print("  Of {} groups of experts, keep the {} whose best {} add up to the most.\n",
                routing.num_groups, routing.top_groups, routing.group_top);
   }
   fmt::print("  Take the best {}. The lower id wins a tie.\n", routing.top_k);
-  fmt::print("  weight = {}\n", weight_formula(routing));
+}
+
+void explain_router(const LayerSpec& spec) {
+  const bool has_own_input = spec.router_width() != spec.experts.hidden_width();
+  fmt::print("\nRouter, in float32\n");
+  fmt::print("  logits = {} @ router_weight.T{}\n", has_own_input ? "router_input" : "x",
+             spec.logit_bias ? " + logit_bias" : "");
+  fmt::print("  scores = {}\n", score_formula(spec.routing.score));
+  if (spec.expert_table) {
+    fmt::print("  Take the {} experts in the token id's row of expert_table.\n",
+               spec.routing.top_k);
+  } else {
+    explain_ranking(spec);
+  }
+  fmt::print("  weight = {}{}\n", weight_formula(spec.routing),
+             spec.expert_scale ? " * expert_scale" : "");
 }
 
 void explain_experts(std::string_view title, const ExpertsSpec& experts) {
+  const std::string_view input = experts.weight_on_input ? "(weight * x)" : "x";
   fmt::print("\n{}\n", title);
-  fmt::print("  gate, up = x @ gate_up.T{}\n", experts.gate_up_bias ? " + gate_up_bias" : "");
+  fmt::print("  {} = {} @ gate_up.T{}{}\n", experts.activation.has_gate() ? "gate, up" : "up",
+             input, experts.gate_up_bias ? " + gate_up_bias" : "",
+             experts.interleaved ? ", in alternate columns" : "");
   fmt::print("  h = {}\n", activation_formula(experts.activation));
   fmt::print("  y = h @ down.T{}\n", experts.down_bias ? " + down_bias" : "");
+  if (experts.identity_experts > 0) {
+    fmt::print("  The {} experts from id {} on have y = {}.\n", experts.identity_experts,
+               experts.num_experts(), input);
+  }
+}
+
+void explain_output(const LayerSpec& spec) {
+  fmt::print("\nOutput\n  The sum of {} over the chosen experts{}.\n",
+             spec.experts.weight_on_input ? "y" : "weight * y",
+             spec.shared ? ", plus the shared expert's y" : "");
+  if (spec.shared_gate) fmt::print("  The shared expert's weight is sigmoid(x @ shared_gate.T).\n");
 }
 
 void print_tensor(std::string_view owner, std::string_view name,
                   const std::optional<Tensor>& tensor) {
   if (!tensor) return;
-  fmt::print("  {:<22}{:<15}{:<20}{:>10.3f} MB\n", fmt::format("{}{}", owner, name),
+  fmt::print("  {:<22}{:<18}{:<20}{:>10.3f} MB\n", fmt::format("{}{}", owner, name),
              to_string(tensor->dtype), to_string(tensor->shape),
              static_cast<double>(tensor->num_bytes()) / 1e6);
 }
@@ -85,16 +137,27 @@ void print_tensors(std::string_view owner, const ExpertsSpec& experts) {
   print_tensor(owner, "down_bias", experts.down_bias);
 }
 
+void print_blocks(std::string_view owner, const ExpertsSpec& experts) {
+  for (const auto& [name, block] :
+       {std::pair{"gate_up", gate_up_block(experts)}, {"down", down_block(experts)}}) {
+    if (!block) continue;
+    fmt::print("  Each of {}{}_scale multiplies a block of {} x {} weights.\n", owner, name,
+               block->rows, block->columns);
+  }
+}
+
 void explain_formats(const LayerSpec& spec, Device device) {
   fmt::print("\nFormats\n");
   print_tensor("", "router_weight", spec.router_weight);
   print_tensor("", "logit_bias", spec.logit_bias);
   print_tensor("", "selection_bias", spec.selection_bias);
+  print_tensor("", "expert_scale", spec.expert_scale);
+  print_tensor("", "expert_table", spec.expert_table);
   print_tensors("", spec.experts);
   if (spec.shared) print_tensors("shared.", *spec.shared);
-  if (spec.experts.gate_up_scale) {
-    fmt::print("  Each scale multiplies a block of {0} x {0} weights.\n", kScaleBlock);
-  }
+  print_tensor("", "shared_gate", spec.shared_gate);
+  print_blocks("", spec.experts);
+  if (spec.shared) print_blocks("shared.", *spec.shared);
   if (has_fp8_activations(spec.experts, device)) {
     fmt::print("  Here x and h are rounded to FP8, with a scale for each {} values of a token.\n",
                kScaleBlock);
@@ -123,8 +186,7 @@ void explain(const Model& model, const Placement& placement) {
   explain_router(spec);
   explain_experts("Each chosen expert", spec.experts);
   if (spec.shared) explain_experts("The shared expert", *spec.shared);
-  fmt::print("\nOutput\n  The sum of weight * y over the chosen experts{}.\n",
-             spec.shared ? ", plus the shared expert's y" : "");
+  explain_output(spec);
   explain_formats(spec, placement.device);
   explain_kernels(spec);
 }

@@ -107,7 +107,7 @@ void add_check(CLI::App& app, Arguments& arguments) {
                  "Batch sizes (default: 1,7,64 on the CPU; 1,7,64,513,4096 on a GPU)");
   command
       ->add_option("--activation", arguments.check.activations,
-                   "Check with each of these: swiglu, swigluoai, or model for the\n"
+                   "Check with each of these: an activation's name, or model for the\n"
                    "model's own (default: model)")
       ->type_name("NAME,")
       ->delimiter(',')

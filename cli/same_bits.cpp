@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/random.h"
+#include "cli/extras.h"
 #include "reference/compare.h"
 
 namespace moefuse::cli {
@@ -30,7 +31,8 @@ Tensor output_of(const Tensor& x, std::int64_t tokens, const Fill& fill) {
 }
 
 Tensor run_batch(const Layer& layer, const Tensor& x) {
-  return output_of(x, x.shape[0], [&](const Tensor& out) { layer(x, out); });
+  return output_of(x, x.shape[0],
+                   [&](const Tensor& out) { layer(x, out, {}, made_up_extras(layer.spec(), x)); });
 }
 
 std::span<const std::uint8_t> bytes_of(const Tensor& row) {
@@ -64,7 +66,8 @@ SameBits::Difference SameBits::each_alone(const Layer& layer,
                                           std::span<const std::int64_t> rows) const {
   const auto fill = [&](const Tensor& out) {
     for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
-      layer(device_x_.slice(0, rows[i], rows[i] + 1), out.slice(0, i, i + 1));
+      const Tensor x = device_x_.slice(0, rows[i], rows[i] + 1);
+      layer(x, out.slice(0, i, i + 1), {}, made_up_extras(layer.spec(), x));
     }
   };
   return compare(output_of(device_x_, std::ssize(rows), fill), rows);

@@ -36,5 +36,17 @@ TEST(SameBits, EveryArrangementNoticesASlightlyDifferentLayer) {
   EXPECT_THAT(bits.shuffled(other), Optional(HasSubstr("9 of 9 rows differ")));
 }
 
+TEST(SameBits, MadeUpExtrasStayWithTheirTokens) {
+  LayerSpec spec = small_layer(1.0F).spec();
+  std::array<std::int32_t, 6> table = {0, 1, 2, 3, 3, 0};
+  spec.expert_table = Tensor::view(table.data(), DType::kI32, {3, 2});
+  spec.router_weight = Tensor::empty(DType::kBF16, {4, 96});
+  checkpoint::fill_bell_bf16(spec.router_weight, 1, 0.2F);
+  const Layer layer(spec);
+  const SameBits bits(layer, checkpoint::random_hidden_states(9, 32, 0));
+  EXPECT_EQ(bits.each_alone(layer, std::array<std::int64_t, 2>{8, 3}), std::nullopt);
+  EXPECT_EQ(bits.shuffled(layer), std::nullopt);
+}
+
 }  // namespace
 }  // namespace moefuse::cli
