@@ -36,6 +36,9 @@ bool needs_gpu(const Tensor& out) {
 void validate_activate_call(const Tensor& gate, const Tensor& up, const Activation& activation,
                             const Tensor& out) {
   validate(activation);
+  if (activation.kind != ActivationKind::kSwiGlu) {
+    fail("activation: expected swiglu outside the experts, got {}", to_string(activation.kind));
+  }
   const Argument first{"gate", gate};
   first.has_rank(2, "[T, I]");
   for (const Argument& argument : {first, Argument{"up", up}, Argument{"out", out}}) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/refusal.h"
+#include "layer/pieces.h"
 
 namespace moefuse {
 namespace {
@@ -62,6 +63,12 @@ TEST(Layer, NamesAGpuThatIsNotThere) {
   spec.gate_up.device = spec.down.device = Device::cuda(99);
   EXPECT_THAT(refusal<DeviceError>([&] { const Experts experts(spec); }),
               StartsWith("cuda:99 cannot be used: "));
+}
+
+TEST(Activate, RefusesOtherKindsThanSwiglu) {
+  const Tensor rows = Tensor::empty(DType::kF32, {0, 32});
+  EXPECT_EQ(refusal([&] { activate(rows, rows, Activation::named("geglu"), rows); }),
+            "activation: expected swiglu outside the experts, got geglu");
 }
 
 }  // namespace
