@@ -45,6 +45,10 @@ DType dtype_of(DLDataType dtype, std::string_view name) {
       return known.dtype;
     }
   }
+  if ((dtype.code == kDLInt || dtype.code == kDLUInt) && (name == "gate_up" || name == "down")) {
+    fail("{}: expected floating-point weights, or a format for 4-bit ones, got {}", name,
+         name_of(dtype));
+  }
   fail("{}: expected float32, float16, bfloat16, float8_e4m3fn, int32 or int64, got {}", name,
        name_of(dtype));
 }

@@ -118,5 +118,12 @@ TEST(FindDevice, RefusesOtherNames) {
   }
 }
 
+TEST(Tensor, TransposedExchangesTheLastTwoAxes) {
+  const Tensor view = Tensor::view(nullptr, DType::kBF16, {2, 3, 4}).transposed();
+  EXPECT_EQ(view.shape, (Dims{2, 4, 3}));
+  EXPECT_EQ(view.strides, (Dims{12, 1, 4}));
+  EXPECT_THROW(view[0][0].transposed(), ArgumentError);
+}
+
 }  // namespace
 }  // namespace moefuse
