@@ -12,6 +12,7 @@
 #include <hwy/highway.h>
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -48,6 +49,12 @@ HWY_INLINE Vector widen_f16(hn::Vec<LanesOf<std::uint16_t>> codes) {
 #endif
 }
 
+inline constexpr std::array<float, 256> kE8M0Values = [] {
+  std::array<float, 256> values{};
+  for (int code = 0; code < 256; ++code) values[code] = math::e8m0_to_float(code);
+  return values;
+}();
+
 // One row's codes, each of which holds `kValues` weights.
 template <typename Code, int kValues = 1>
 class Codes {
@@ -76,18 +83,17 @@ class Scaled : public Codes<Code, kValues> {
   HWY_INLINE void start_row(const Weights& weights, std::int64_t row) {
     Codes<Code, kValues>::start_row(weights, row);
     first_scale_ = row / weights.block.rows * weights.scale_stride;
+    // A division for each run would cost more than a short run does. A block whose width is no
+    // power of two spans the row, so rounding it up changes nothing.
+    block_shift_ = std::bit_width(static_cast<std::uint64_t>(weights.block.columns - 1));
   }
 
  protected:
-  HWY_INLINE float scale_at(const Weights& weights, std::size_t column) const {
-    // A division by a variable would cost more than a short run does.
-    const std::int64_t width = weights.block.columns;
-    const std::size_t wide_block = width == kScaleBlock ? column / kScaleBlock : 0;
-    const std::size_t block = width == kSmallScaleBlock ? column / kSmallScaleBlock : wide_block;
-    const std::int64_t i = first_scale_ + static_cast<std::int64_t>(block);
+  HWY_INLINE float scale_at(const Weights& weights, std::int64_t column) const {
+    const std::int64_t i = first_scale_ + (column >> block_shift_);
     switch (weights.scale_dtype) {
       case DType::kF8E8M0:
-        return math::e8m0_to_float(static_cast<const std::uint8_t*>(weights.scales)[i]);
+        return kE8M0Values[static_cast<const std::uint8_t*>(weights.scales)[i]];
       case DType::kBF16:
         return math::bf16_to_float(static_cast<const std::uint16_t*>(weights.scales)[i]);
       case DType::kF16:
@@ -99,6 +105,7 @@ class Scaled : public Codes<Code, kValues> {
 
  private:
   std::int64_t first_scale_ = 0;
+  std::uint64_t block_shift_ = 0;
 };
 
 struct F32Decoder : Unscaled<float> {

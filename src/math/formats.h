@@ -81,8 +81,8 @@ inline uint8_t float_to_e4m3(float value) {
 }
 
 // An FP32 exponent alone, but that 0 is the subnormal 2^-127 and 255 is NaN.
-inline float e8m0_to_float(uint8_t code) {
-  return from_bits(uint32_t{code} << 23 | (code == 0 || code == 0xFF ? 0x400000U : 0));
+constexpr float e8m0_to_float(uint8_t code) {
+  return std::bit_cast<float>(uint32_t{code} << 23 | (code == 0 || code == 0xFF ? 0x400000U : 0));
 }
 
 }  // namespace moefuse::math
