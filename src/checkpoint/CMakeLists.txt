@@ -7,7 +7,10 @@ target_sources(
           families.cpp
           file.cpp
           json.cpp
+          layer_rules.cpp
+          matrix.cpp
           presets.cpp
+          quantisation.cpp
           random.cpp
           safetensors.cpp
           stack.cpp

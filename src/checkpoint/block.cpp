@@ -1,146 +1,209 @@
 #include "checkpoint/block.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <span>
 
 #include "core/argument.h"
 
 namespace moefuse::checkpoint {
 namespace {
 
-constexpr std::array kWeightTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E4M3};
+constexpr std::array<std::string_view, 6> kLayerLists = {
+    "model.layers.",                 // A language model,
+    "layers.",                       // without its head,
+    "model.language_model.layers.",  // or inside a multimodal one.
+    "language_model.model.layers.",
+    "language_model.model.blocks.",  // Kimi-K2.5, as Transformers saves it.
+    "backbone.layers."};             // Nemotron.
 
-// A language model, one without its head, and the two ways that multimodal models wrap one.
-constexpr std::array<std::string_view, 4> kLayerLists = {
-    "model.layers.", "layers.", "model.language_model.layers.", "language_model.model.layers."};
-
-std::string for_expert(std::string_view pattern, std::int64_t expert) {
-  return fmt::format(fmt::runtime(pattern), expert);
+std::string layer_prefix(const Store& store, int layer) {
+  const auto* const found = std::ranges::find_if(
+      kLayerLists, [&](std::string_view list) { return store.has_names_under(list); });
+  return fmt::format("{}{}.", found == kLayerLists.end() ? kLayerLists.front() : *found, layer);
 }
 
-std::int64_t blocks(std::int64_t size) { return (size + kScaleBlock - 1) / kScaleBlock; }
-
-void require_shape(const StoredTensor& tensor, const Shape& shape, std::string_view source) {
-  if (tensor.shape == shape) return;
-  fail_in(tensor.file->path(), "{}: expected shape [{}] from {}, got [{}]", tensor.name,
-          fmt::join(shape, ", "), source, fmt::join(tensor.shape, ", "));
+// Enough to tell layouts apart, and one in each module that a layout touches.
+std::vector<std::string_view> landmarks(const Layout& layout) {
+  std::vector names = {layout.router, layout.selection_bias, layout.experts.gate,
+                       layout.experts.down, layout.shared.gate};
+  std::erase(names, "");
+  return names;
 }
 
-// For tensors that are widened to F32.
-void require_floats(const StoredTensor& tensor) {
-  if (tensor.format != kE8M0) tensor.dtype(kFloatTypes);
+std::vector<std::string_view> gate_up_names(const ExpertNames& names) {
+  if (names.up.empty()) return {names.gate};
+  return {names.gate, names.up};
+}
+
+// Otherwise one block of scales would hold both gate rows and up rows.
+void require_whole_blocks(const Matrix& gate_up, std::int64_t width) {
+  if (!gate_up.scales || gate_up.block.rows == 0 || width % gate_up.block.rows == 0) return;
+  fail_in<ArgumentError>(gate_up.values.file->path(),
+                         "{}: expected stacked FP8 experts a multiple of {} wide, got {}",
+                         gate_up.values.name, gate_up.block.rows, width);
+}
+
+std::span<float> floats_of(const Tensor& tensor) {
+  return {static_cast<float*>(tensor.data), static_cast<std::size_t>(tensor.num_elements())};
 }
 
 }  // namespace
 
 Block::Block(const Description& description, Store& store)
-    : description_(description), store_(store) {
-  const auto* const found = std::ranges::find_if(
-      kLayerLists, [&](std::string_view list) { return store.has_names_under(list); });
-  const std::string_view list = found == kLayerLists.end() ? kLayerLists.front() : *found;
-  const auto prefix_of = [&](const Layout& layout) {
-    return fmt::format("{}{}.{}.", list, description.layer, layout.block);
-  };
+    : description_(description), store_(store), layer_(layer_prefix(store, description.layer)) {
   // The best fit need not be whole, so that a missing tensor is reported under its right name.
-  layout_ = std::ranges::max(description.family.layouts, {}, [&](const Layout& layout) {
-    const std::array names = {layout.router, layout.experts.gate, layout.experts.down};
-    return std::ranges::count_if(names, [&](std::string_view name) {
-      return store.contains(prefix_of(layout) + for_expert(name, 0));
-    });
-  });
-  prefix_ = prefix_of(layout_);
+  layout_ = description.parts_of(
+      std::ranges::max(description.family.layouts, {}, [&](const Layout& layout) {
+        return std::ranges::count_if(landmarks(layout), [&](std::string_view name) {
+          return store.has_names_under(full_name(layout, name));
+        });
+      }));
+}
+
+std::set<std::string> Block::prefixes() const {
+  std::set<std::string> prefixes;
+  for (const std::string_view name : landmarks(layout_)) {
+    const std::string full = full_name(layout_, name);
+    prefixes.insert(full.substr(0, full.find('.', layer_.size()) + 1));
+  }
+  return prefixes;
+}
+
+std::string Block::full_name(const Layout& layout, std::string_view name,
+                             std::int64_t expert) const {
+  const std::string numbered = fmt::format(fmt::runtime(name), expert);
+  if (name.starts_with(kBeside)) return layer_ + numbered.substr(kBeside.size());
+  return fmt::format("{}{}.{}", layer_, layout.block, numbered);
 }
 
 const StoredTensor& Block::take(std::string_view name, const Shape& shape) const {
-  const StoredTensor& tensor = store_.take(prefix_ + std::string(name));
-  require_shape(tensor, shape, "config.json");
+  const StoredTensor& tensor = store_.take(full_name(layout_, name));
+  // ERNIE stores its bias as one row.
+  if (shape.size() != 1 || tensor.shape != Shape{1, shape.front()}) require_shape(tensor, shape);
   return tensor;
 }
 
-// The down matrices of `count` experts, or else their gate and up matrices.
-Stack Block::projection(const ExpertNames& names, bool down, std::int64_t count,
-                        std::int64_t width) const {
-  const std::int64_t hidden = description_.hidden_width;
-  Stack stack{.shape = down ? Dims{count, hidden, width} : Dims{count, 2 * width, hidden}};
-  if (names.storage == ExpertNames::Storage::kStacked) {
-    stack.parts = {take(down ? names.down : names.gate, {stack.shape.begin(), stack.shape.end()})};
-  } else {
-    for (std::int64_t expert = 0; expert < count; ++expert) {
-      if (down) {
-        stack.parts.push_back(take(for_expert(names.down, expert), {hidden, width}));
-      } else {
-        stack.parts.push_back(take(for_expert(names.gate, expert), {width, hidden}));
-        stack.parts.push_back(take(for_expert(names.up, expert), {width, hidden}));
+std::optional<Tensor> Block::read_floats(std::string_view name, const Dims& shape,
+                                         std::optional<Device> device) const {
+  if (name.empty()) return std::nullopt;
+  const StoredTensor& tensor = take(name, {shape.begin(), shape.end()});
+  return Stack{tensor.dtype(kFloatTypes), shape, {tensor}}.load(device);
+}
+
+// Each expert's matrices in turn.
+std::vector<Matrix> Block::take_matrices(const Bank& bank,
+                                         const std::vector<std::string_view>& names,
+                                         const Shape& shape) const {
+  const auto take_one = [&](std::string_view name, std::int64_t expert, const Shape& whole) {
+    return take_matrix(store_, description_.quantisation, full_name(layout_, name, expert), whole,
+                       bank.names.transposed);
+  };
+  const std::int64_t stored = bank.count + (names.front() == bank.names.gate ? bank.spare : 0);
+  std::vector<Matrix> parts;
+  if (bank.names.storage == ExpertNames::Storage::kApart) {
+    for (std::int64_t expert = 0; expert < stored; ++expert) {
+      for (const std::string_view name : names) {
+        if (expert < bank.count) {
+          parts.push_back(take_one(name, expert, shape));
+        } else if (store_.contains(full_name(layout_, name, expert))) {
+          take_one(name, expert, shape);
+        }
       }
     }
+    return parts;
   }
-  stack.dtype = stack.parts.front().dtype(kWeightTypes);
-  for (const StoredTensor& part : stack.parts) part.dtype(std::array{stack.dtype});
-  return stack;
+
+  std::vector<Matrix> stacks;
+  for (const std::string_view name : names) {
+    stacks.push_back(take_one(name, 0, {stored, shape[0], shape[1]}).slice(0, bank.count));
+  }
+  if (stacks.size() == 1) return stacks;
+  for (std::int64_t expert = 0; expert < bank.count; ++expert) {
+    for (const Matrix& stack : stacks) parts.push_back(stack.slice(expert, expert + 1));
+  }
+  return parts;
 }
 
-Stack Block::scales_of(const Stack& weights) const {
-  Stack scales;
-  std::int64_t rows = 0;
-  for (const StoredTensor& part : weights.parts) {
-    Shape shape = part.shape;
-    std::transform(shape.end() - 2, shape.end(), shape.end() - 2, blocks);
-    rows += shape.size() == 3 ? shape[0] * shape[1] : shape[0];
+ExpertsSpec Block::read_experts(const Bank& bank, std::optional<Device> device) const {
+  const ExpertNames& names = bank.names;
+  const std::int64_t hidden = description_.hidden_width;
+  const std::int64_t rows = bank.activation.has_gate() ? 2 * bank.width : bank.width;
+  const std::int64_t stored_rows = names.up.empty() ? rows : bank.width;
+  const std::vector<Matrix> parts =
+      take_matrices(bank, gate_up_names(names), {stored_rows, hidden});
+  if (stored_rows > bank.width) require_whole_blocks(parts.front(), bank.width);
 
-    const StoredTensor& scale = store_.take(part.name + "_scale_inv");
-    // Transformers drops the axes of size 1 when it splits stacked experts to save them.
-    Shape squeezed = shape;
-    std::erase(squeezed, 1);
-    if (scale.shape != squeezed) {
-      require_shape(scale, shape, fmt::format("blocks of {0} x {0}", kScaleBlock));
-    }
-    require_floats(scale);
-    scales.parts.push_back(scale);
-  }
-  scales.shape = {weights.shape[0], rows / weights.shape[0], blocks(weights.shape[2])};
-  return scales;
+  const Projection gate_up = load_projection(parts, {bank.count, rows, hidden}, device);
+  const Projection down = load_projection(take_matrices(bank, {names.down}, {hidden, bank.width}),
+                                          {bank.count, hidden, bank.width}, device);
+  return {.gate_up = gate_up.weights,
+          .down = down.weights,
+          .activation = bank.activation,
+          .gate_up_scale = gate_up.scales,
+          .down_scale = down.scales,
+          .gate_up_bias = read_floats(names.gate_bias, {bank.count, rows}, device),
+          .down_bias = read_floats(names.down_bias, {bank.count, hidden}, device),
+          .interleaved = names.interleaved};
 }
 
-ExpertsSpec Block::read_experts(const ExpertNames& names, std::int64_t count, std::int64_t width,
-                                std::optional<Device> device) const {
-  const Stack gate_up = projection(names, /*down=*/false, count, width);
-  const Stack down = projection(names, /*down=*/true, count, width);
-  down.parts.front().dtype(std::array{gate_up.dtype});
-  ExpertsSpec spec{.gate_up = gate_up.load(device),
-                   .down = down.load(device),
-                   .activation = description_.activation};
-  if (gate_up.dtype != DType::kF8E4M3) return spec;
+Tensor Block::read_router(std::optional<Device> device) const {
+  const std::int64_t hidden = description_.hidden_width;
+  const Dims shape = {description_.routing.num_experts, hidden};
+  if (layout_.router_gain.empty()) return read_floats(layout_.router, shape, device).value();
 
-  // Otherwise one block of scales would hold both gate rows and up rows.
-  if (names.storage == ExpertNames::Storage::kStacked && width % kScaleBlock != 0) {
-    const StoredTensor& tensor = gate_up.parts.front();
-    fail_in<ArgumentError>(tensor.file->path(),
-                           "{}: expected stacked FP8 experts a multiple of {} wide, got {}",
-                           tensor.name, kScaleBlock, width);
+  const StoredTensor& router = take(layout_.router, {shape[0], hidden});
+  const StoredTensor& gain = take(layout_.router_gain, {hidden});
+  for (const StoredTensor* tensor : {&router, &gain}) tensor->dtype(kFloatTypes);
+  if (!device) return Tensor::view(nullptr, DType::kF32, shape);
+  // Writes to a mapped tensor never reach its file.
+  const Tensor weights = Stack{DType::kF32, shape, {router}}.load(Device::cpu());
+  const Tensor gains = Stack{DType::kF32, {hidden}, {gain}}.load(Device::cpu());
+  const float root = std::sqrt(static_cast<float>(hidden));
+  std::size_t index = 0;
+  for (float& weight : floats_of(weights)) weight *= floats_of(gains)[index++ % hidden] / root;
+  return weights.to(*device);
+}
+
+Tensor Block::read_selection_bias(std::optional<Device> device) const {
+  const std::int64_t count = description_.routing.num_experts;
+  Stack stack{DType::kF32, {count}, {take(layout_.selection_bias, {count})}};
+  if (!layout_.image_bias.empty() && store_.contains(full_name(layout_, layout_.image_bias))) {
+    stack.shape = {2, count};
+    stack.parts.push_back(take(layout_.image_bias, {count}));
   }
-  spec.gate_up_scale = scales_of(gate_up).load(device);
-  spec.down_scale = scales_of(down).load(device);
-  return spec;
+  for (const StoredTensor& part : stack.parts) part.dtype(kFloatTypes);
+  return stack.load(device);
 }
 
 LayerSpec Block::read(std::optional<Device> device) const {
-  const std::int64_t count = description_.routing.num_experts;
-  const std::int64_t hidden = description_.hidden_width;
-  const StoredTensor& router = take(layout_.router, {count, hidden});
+  const Routing& routing = description_.routing;
+  const int identities = description_.identity_experts;
   LayerSpec spec{
-      .router_weight = Stack{router.dtype(kFloatTypes), {count, hidden}, {router}}.load(device),
-      .routing = description_.routing,
-      .experts = read_experts(layout_.experts, count, description_.expert_width, device)};
-  if (!layout_.selection_bias.empty()) {
-    const StoredTensor& bias = take(layout_.selection_bias, {count});
-    require_floats(bias);
-    spec.selection_bias = Stack{DType::kF32, {count}, {bias}}.load(device);
+      .router_weight = read_router(device),
+      .routing = routing,
+      .experts =
+          read_experts({layout_.experts, description_.activation, routing.num_experts - identities,
+                        description_.expert_width, identities},
+                       device),
+      .logit_bias = read_floats(layout_.logit_bias, {routing.num_experts}, device),
+      .shared_gate = read_floats(layout_.shared_gate, {1, description_.hidden_width}, device),
+      .expert_scale = read_floats(layout_.expert_scale, {routing.num_experts}, device)};
+  spec.experts.weight_on_input = description_.family.weight_on_input;
+  spec.experts.identity_experts = identities;
+  if (!layout_.selection_bias.empty()) spec.selection_bias = read_selection_bias(device);
+  if (!layout_.table.empty()) {
+    const Dims shape = {description_.table_rows, routing.top_k};
+    const StoredTensor& table = take(layout_.table, {shape[0], shape[1]});
+    spec.expert_table =
+        Stack{table.dtype(std::array{DType::kI32, DType::kI64}), shape, {table}}.load(device);
   }
-  if (description_.shared_width > 0) {
-    spec.shared = read_experts(layout_.shared, 1, description_.shared_width, device);
+  if (!layout_.shared.gate.empty()) {
+    spec.shared = read_experts(
+        {layout_.shared, description_.shared_activation, 1, description_.shared_width}, device);
   }
   return spec;
 }

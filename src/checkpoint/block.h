@@ -1,10 +1,13 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/description.h"
+#include "checkpoint/matrix.h"
 #include "checkpoint/stack.h"
 #include "checkpoint/store.h"
 
@@ -15,24 +18,38 @@ class Block {
  public:
   Block(const Description& description, Store& store);
 
-  // What all of its tensors' names start with.
-  const std::string& prefix() const { return prefix_; }
+  // What its tensors' names start with.
+  std::set<std::string> prefixes() const;
 
   // Checks each tensor against the description. Without a device, it gives shapes alone.
   LayerSpec read(std::optional<Device> device) const;
 
  private:
+  // Routed experts, or the shared one.
+  struct Bank {
+    const ExpertNames& names;
+    const Activation& activation;
+    std::int64_t count = 1;
+    std::int64_t width = 0;
+    // Transformers gives identity experts gate and up matrices, which nothing reads.
+    std::int64_t spare = 0;
+  };
+
+  std::string full_name(const Layout& layout, std::string_view name, std::int64_t expert = 0) const;
   const StoredTensor& take(std::string_view name, const Shape& shape) const;
-  Stack projection(const ExpertNames& names, bool down, std::int64_t count,
-                   std::int64_t width) const;
-  Stack scales_of(const Stack& weights) const;
-  ExpertsSpec read_experts(const ExpertNames& names, std::int64_t count, std::int64_t width,
-                           std::optional<Device> device) const;
+  std::optional<Tensor> read_floats(std::string_view name, const Dims& shape,
+                                    std::optional<Device> device) const;
+  std::vector<Matrix> take_matrices(const Bank& bank, const std::vector<std::string_view>& names,
+                                    const Shape& shape) const;
+  ExpertsSpec read_experts(const Bank& bank, std::optional<Device> device) const;
+  Tensor read_router(std::optional<Device> device) const;
+  Tensor read_selection_bias(std::optional<Device> device) const;
 
   const Description& description_;
   Store& store_;
+  // What the names in the decoder layer start with.
+  std::string layer_;
   Layout layout_;
-  std::string prefix_;
 };
 
 }  // namespace moefuse::checkpoint

@@ -16,12 +16,15 @@ Description describe_folder(const fs::path& folder, std::optional<int> layer) {
     fail_in(folder, "expected a checkpoint folder, with config.json in it, got {}",
             error ? "nothing: " + error.message() : "a file");
   }
-  return describe(Config(folder / "config.json"), layer);
+  const Config config(folder / "config.json");
+  Description description = describe(config, layer);
+  description.quantisation = read_quantisation(config);
+  return description;
 }
 
 LayerSpec checked_shapes(const fs::path& folder, const Block& block, const Store& store) {
   LayerSpec shapes = block.read(std::nullopt);
-  store.require_all_taken(block.prefix());
+  for (const std::string& prefix : block.prefixes()) store.require_all_taken(prefix);
   try {
     validate(shapes);
   } catch (const ArgumentError& error) {
@@ -35,7 +38,7 @@ LayerSpec checked_shapes(const fs::path& folder, const Block& block, const Store
 LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
   const Description description = describe_folder(folder, layer);
   Store store(folder);
-  return {.family = std::string(description.family.model_type),
+  return {.family = std::string(description.family.model_types.front()),
           .layer = description.layer,
           .shapes = checked_shapes(folder, Block(description, store), store)};
 }
@@ -53,7 +56,10 @@ std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<i
   const Description description = describe_folder(folder, layer);
   if (!is_present(folder / kIndexFile)) return {kSingleFile};
   Store store(folder);
-  const std::set<std::string> files = store.files_under(Block(description, store).prefix());
+  std::set<std::string> files;
+  for (const std::string& prefix : Block(description, store).prefixes()) {
+    files.merge(store.files_under(prefix));
+  }
   return {files.begin(), files.end()};
 }
 

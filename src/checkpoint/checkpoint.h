@@ -12,7 +12,7 @@
 namespace moefuse::checkpoint {
 
 struct LayerInfo {
-  // The config's model_type.
+  // The family's first model_type.
   std::string family;
   int layer = 0;
   // Shapes and dtypes alone: every tensor's data is null.

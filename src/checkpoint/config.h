@@ -10,17 +10,33 @@
 
 namespace moefuse::checkpoint {
 
+using Synonyms = std::vector<std::string_view>;
+
 // A model's config.json. A key is looked for under text_config and then at the top, and "a.b" is
-// the key b inside a. Values are read as int (from 0 up), float, bool, std::string or
+// the key or index b inside a. Values are read as int (from 0 up), float, bool, std::string or
 // std::vector<int>, and one of another type is an error.
 class Config {
  public:
   explicit Config(std::filesystem::path path);
+  // From JSON in memory. Errors put `name` in place of a path.
+  Config(std::filesystem::path name, std::string_view text);
 
   const std::filesystem::path& path() const { return path_; }
 
   // Present, and not null.
   bool has(std::string_view key) const;
+
+  // Present, and neither null nor false.
+  bool is_on(std::string_view key) const;
+  // Nothing unless the value is a list.
+  std::optional<int> length(std::string_view key) const;
+
+  // The first of `synonyms` that is there, or else the first.
+  std::string_view key_among(const Synonyms& synonyms) const;
+  // The key of a layer's own value, where `key` lists one for each layer, or else `key`.
+  std::string key_at(std::string_view key, int layer) const;
+  // The model_type of a multimodal wrapper, which text_config hides from `find`.
+  std::string outer_model_type() const;
 
   // Nothing if the key is absent or null.
   template <typename T>
@@ -32,9 +48,12 @@ class Config {
     return lookup(key) == nullptr ? if_absent : find<T>(key).value_or(if_null);
   }
 
-  // A number from 1 up, under the first of `synonyms` that is there.
-  int size(const std::vector<std::string_view>& synonyms) const;
+  // A number from 1 up, under the first of `synonyms` that is there. With `layer`, it may be one
+  // of a list.
+  int size(const Synonyms& synonyms, std::optional<int> layer = std::nullopt) const;
 
+  // Refuses any string but `value`.
+  void require_if_present(std::string_view key, std::string_view value) const;
   // Refuses, as not implemented, the value that `key` has.
   [[noreturn]] void refuse(std::string_view key, std::string_view expected) const;
 

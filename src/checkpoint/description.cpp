@@ -23,10 +23,22 @@ std::string as_ranges(const std::vector<int>& numbers) {
   return fmt::format("{}", fmt::join(ranges, ", "));
 }
 
+int count_layers(const Config& config, const Keys& keys) {
+  // Nemotron-H may give nothing but a list of its layers' kinds.
+  const std::optional<int> listed = config.length(keys.num_layers.front());
+  const int count = listed ? *listed : config.size(keys.num_layers);
+  if (count > kMaxLayers) {
+    config.refuse(config.key_among(keys.num_layers), fmt::format("at most {}", kMaxLayers));
+  }
+  return count;
+}
+
 int choose_layer(const Config& config, const Family& family, std::optional<int> layer) {
-  const int count = config.size({"num_hidden_layers"});
-  if (count > kMaxLayers) config.refuse("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
-  const std::vector<int> layers = family.moe_layers(config, count);
+  const int count = count_layers(config, family.keys);
+  std::vector<int> layers;
+  for (int index = 0; index < count; ++index) {
+    if (family.is_moe(config, index)) layers.push_back(index);
+  }
   if (layers.empty()) {
     fail_in<ArgumentError>(config.path(), "expected an MoE layer, got {} dense ones", count);
   }
@@ -39,66 +51,95 @@ int choose_layer(const Config& config, const Family& family, std::optional<int> 
   return *layer;
 }
 
-void require_if_present(const Config& config, std::string_view key, std::string_view value) {
-  if (config.has(key) && config.find<std::string>(key) != value) config.refuse(key, value);
-}
-
-// Each tensor's own dtype says whether it is quantised. This refuses the schemes that differ.
-void check_quantisation(const Config& config) {
-  if (!config.has("quantization_config")) return;
-  constexpr std::string_view kMethod = "quantization_config.quant_method";
-  constexpr std::string_view kBlock = "quantization_config.weight_block_size";
-  if (config.find<std::string>(kMethod) != "fp8") config.refuse(kMethod, "fp8");
-  if (config.find<std::vector<int>>(kBlock) != std::vector{kScaleBlock, kScaleBlock}) {
-    config.refuse(kBlock, fmt::format("[{0}, {0}]", kScaleBlock));
+void check_options(const Config& config, const Family& family) {
+  for (const auto& [key, value] : family.fixed) config.require_if_present(key, value);
+  for (const auto& [key, feature] : family.unimplemented) {
+    if (config.is_on(key)) config.refuse(key, fmt::format("none, as {}", feature));
   }
-  require_if_present(config, "quantization_config.fmt", "e4m3");
-  require_if_present(config, "quantization_config.activation_scheme", "dynamic");
 }
 
-Activation read_activation(const Config& config, const Keys& keys) {
-  const auto name = config.option<std::string>(keys.activation, "silu", "silu");
-  if (name != "silu" && name != "swish") config.refuse(keys.activation, "silu or swish");
-  return {};
+void check_activation_name(const Config& config, const Family& family) {
+  const std::string_view key = family.keys.activation;
+  const ActivationKind kind = family.activation.kind;
+  if (kind == ActivationKind::kSwiGlu) {
+    const auto name = config.option<std::string>(key, "silu", "silu");
+    if (name != "silu" && name != "swish") config.refuse(key, "silu or swish");
+  } else {
+    config.require_if_present(key, kind == ActivationKind::kRelu2 ? "relu2" : "gelu_pytorch_tanh");
+  }
 }
 
-Routing read_routing(const Config& config, const Family& family) {
+Activation read_activation(const Config& config, const Family& family, std::string_view clamp_key,
+                           int layer) {
+  check_activation_name(config, family);
+  Activation activation = family.activation;
+  activation.alpha = config.option(family.keys.alpha, activation.alpha, activation.alpha);
+  // A limit of 0 is none.
+  const float clamp = config.option(config.key_at(clamp_key, layer), activation.clamp.value_or(0));
+  activation.clamp = clamp == 0 ? std::nullopt : std::optional(clamp);
+  activation.clamp_after = activation.clamp_after && clamp != 0;
+  return activation;
+}
+
+Routing read_routing(const Config& config, const Family& family, int layer) {
   const Keys& keys = family.keys;
   Routing routing = family.routing;
-  routing.num_experts = config.size(keys.num_experts);
-  routing.top_k = config.size({keys.top_k});
-  routing.normalize = config.option(keys.normalize, routing.normalize, false);
+  routing.num_experts = config.size(keys.num_experts, layer);
+  routing.top_k = config.size(keys.top_k, layer);
+  routing.normalize = config.option(config.key_among(keys.normalize), routing.normalize, false);
+  routing.norm_min = config.option(keys.norm_min, routing.norm_min);
   routing.scale = config.option(keys.scale, routing.scale, 1.0F);
-  routing.num_groups = config.option(keys.num_groups, routing.num_groups, 1);
+  routing.num_groups = config.option(config.key_among(keys.num_groups), routing.num_groups, 1);
   routing.top_groups = config.option(keys.top_groups, routing.top_groups, routing.num_groups);
   // To keep every group is to have none.
   if (routing.num_groups == 1 || routing.top_groups == routing.num_groups) {
     routing.num_groups = routing.top_groups = 1;
   }
-  try {
-    validate(routing);
-  } catch (const ArgumentError& error) {
-    fail_in<ArgumentError>(config.path(), "{}", error.what());
-  }
   return routing;
+}
+
+std::int64_t read_shared_width(const Config& config, const Family& family, std::int64_t width) {
+  const Keys& keys = family.keys;
+  if (keys.shared_width.empty()) {
+    return width * config.option(config.key_among(keys.shared_count), family.shared_count);
+  }
+  return config.option(config.key_among(keys.shared_width), 0);
 }
 
 }  // namespace
 
 Description describe(const Config& config, std::optional<int> layer) {
   const Family& family = find_family(config);
-  for (const auto& [key, value] : family.fixed) require_if_present(config, key, value);
-  check_quantisation(config);
+  check_options(config, family);
   const Keys& keys = family.keys;
-  const std::int64_t width = config.size({keys.expert_width});
-  return {
-      .family = family,
-      .layer = choose_layer(config, family, layer),
-      .routing = read_routing(config, family),
-      .activation = read_activation(config, keys),
-      .hidden_width = config.size({"hidden_size"}),
-      .expert_width = width,
-      .shared_width = keys.shared_count.empty() ? 0 : width * config.option(keys.shared_count, 1)};
+  const int index = choose_layer(config, family, layer);
+  const std::int64_t width = config.size(keys.expert_width);
+  const std::string_view shared_clamp = keys.shared_clamp.empty() ? keys.clamp : keys.shared_clamp;
+  Description description{.family = family,
+                          .layer = index,
+                          .routing = read_routing(config, family, index),
+                          .activation = read_activation(config, family, keys.clamp, index),
+                          .shared_activation = read_activation(config, family, shared_clamp, index),
+                          .hidden_width = config.size({"hidden_size"}),
+                          .expert_width = width,
+                          .shared_width = read_shared_width(config, family, width)};
+  if (family.adjust != nullptr) family.adjust(config, description);
+  try {
+    validate(description.routing);
+  } catch (const ArgumentError& error) {
+    fail_in<ArgumentError>(config.path(), "{}", error.what());
+  }
+  return description;
+}
+
+Layout Description::parts_of(Layout layout) const {
+  if (table_rows == 0) layout.table = {};
+  if (!has_selection_bias) layout.selection_bias = {};
+  if (shared_width == 0) {
+    layout.shared = {};
+    layout.shared_gate = {};
+  }
+  return layout;
 }
 
 }  // namespace moefuse::checkpoint

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "checkpoint/families.h"
+#include "checkpoint/quantisation.h"
 
 namespace moefuse::checkpoint {
 
@@ -15,10 +16,22 @@ struct Description {
   int layer = 0;
   Routing routing = {};
   Activation activation = {};
+  Activation shared_activation = {};
   std::int64_t hidden_width = 0;
   std::int64_t expert_width = 0;
   // Zero without a shared expert.
   std::int64_t shared_width = 0;
+  // Counted in `routing.num_experts`.
+  int identity_experts = 0;
+  // The vocabulary's size, in a layer that takes its experts from a table, or else zero.
+  std::int64_t table_rows = 0;
+  // False where the family has one and this layer does not.
+  bool has_selection_bias = true;
+  // Of a checkpoint. A model in memory shows its own in its tensors.
+  Quantisation quantisation = {};
+
+  // The layout without the names that this layer has no use for.
+  Layout parts_of(Layout layout) const;
 };
 
 // Without `layer`, the first MoE layer. Refuses by name whatever is not implemented.

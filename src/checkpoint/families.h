@@ -1,67 +1,59 @@
 // How each family of models describes its MoE layers. A new one is a row in families.cpp.
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/layer_rules.h"
+#include "checkpoint/names.h"
 #include "moefuse/spec.h"
 
 namespace moefuse::checkpoint {
 
-// Matrices are stored as [out, in]. An FP8 one has its scales under its name plus "_scale_inv".
-struct ExpertNames {
-  enum class Storage : std::uint8_t {
-    // Three matrices for each expert. "{}" in a name stands for the expert's number.
-    kApart,
-    // `gate` is [E, 2I, H], gate rows first, and `down` is [E, H, I].
-    kStacked,
-  };
-
-  Storage storage = Storage::kApart;
-  std::string_view gate = {};
-  std::string_view up = {};
-  std::string_view down = {};
-};
-
-// One way to name the tensors of an MoE block. An empty name is a part that the family lacks.
-struct Layout {
-  // The block's name inside a decoder layer. The other names are inside the block.
-  std::string_view block = "mlp";
-  std::string_view router = "gate.weight";
-  std::string_view selection_bias = {};
-  ExpertNames experts = {};
-  ExpertNames shared = {};
-};
+struct Description;
 
 // Keys of config.json. An empty one is an option that the family does not read.
 struct Keys {
-  std::vector<std::string_view> num_experts = {"num_local_experts", "num_experts"};
-  std::string_view top_k = "num_experts_per_tok";
-  std::string_view expert_width = "moe_intermediate_size";
-  std::string_view activation = "hidden_act";
-  // n shared experts are stored as one, n times as wide.
-  std::string_view shared_count = {};
-  std::string_view normalize = {};
+  Synonyms num_layers = {"num_hidden_layers"};
+  Synonyms num_experts = {"n_routed_experts", "num_local_experts", "num_experts",
+                          "moe_num_experts"};
+  Synonyms top_k = {"num_experts_per_tok"};
+  Synonyms expert_width = {"moe_intermediate_size"};
+  // n shared experts are stored as one, n times as wide as a routed one.
+  Synonyms shared_count = {};
+  Synonyms shared_width = {};
+  Synonyms normalize = {};
+  std::string_view norm_min = {};
   std::string_view scale = {};
-  std::string_view num_groups = {};
+  Synonyms num_groups = {};
   std::string_view top_groups = {};
+  std::string_view activation = "hidden_act";
+  std::string_view alpha = {};
+  std::string_view clamp = {};
+  // Only where it differs from `clamp`.
+  std::string_view shared_clamp = {};
 };
 
-// The MoE layers among the first `count`.
-using LayerRule = std::vector<int> (*)(const Config& config, int count);
+using KeyedTexts = std::vector<std::pair<std::string_view, std::string_view>>;
 
 struct Family {
-  std::string_view model_type;
-  // The routing where config.json says nothing.
+  Synonyms model_types;
+  // These three hold where config.json says nothing.
   Routing routing = {};
+  Activation activation = {};
+  int shared_count = 0;
+  bool weight_on_input = false;
   Keys keys = {};
   // Keys that the family's code accepts only one value of, if they are there at all.
-  std::vector<std::pair<std::string_view, std::string_view>> fixed = {};
-  LayerRule moe_layers = nullptr;
-  // As published, and then as Transformers holds the tensors in memory.
+  KeyedTexts fixed = {};
+  // Keys that must be off, each with the reason.
+  KeyedTexts unimplemented = {};
+  LayerRule is_moe = every_layer;
+  // For what no other family has.
+  void (*adjust)(const Config& config, Description& description) = nullptr;
+  // As published. The last is how Transformers holds the tensors in memory.
   std::vector<Layout> layouts = {};
 };
 

@@ -23,7 +23,7 @@ std::size_t literal_length(std::string_view text) {
 
 // Quotes the words that Python writes for numbers that are not finite. It also bounds the nesting,
 // since printing and copying a parsed value recurse.
-std::string make_strict(std::string_view text, const File& file) {
+std::string make_strict(std::string_view text, const std::filesystem::path& path) {
   constexpr std::array<std::string_view, 3> kWords = {"Infinity", "-Infinity", "NaN"};
   std::string strict;
   strict.reserve(text.size());
@@ -39,7 +39,7 @@ std::string make_strict(std::string_view text, const File& file) {
     const char first = text.front();
     if (first == '}' || first == ']') --depth;
     if ((first == '{' || first == '[') && ++depth > kMaxJsonDepth) {
-      fail_in(file.path(), "expected JSON nested at most {} deep, got deeper", kMaxJsonDepth);
+      fail_in(path, "expected JSON nested at most {} deep, got deeper", kMaxJsonDepth);
     }
     const std::size_t length = first == '"' ? literal_length(text) : 1;
     strict += text.substr(0, length);
@@ -57,18 +57,22 @@ std::string reason(const nlohmann::json::exception& error) {
 
 }  // namespace
 
+nlohmann::json parse_json_object(const std::filesystem::path& path, std::string_view text) {
+  nlohmann::json value;
+  try {
+    value = nlohmann::json::parse(make_strict(text, path));
+  } catch (const nlohmann::json::exception& error) {
+    fail_in(path, "expected JSON in UTF-8, got: {}", reason(error));
+  }
+  if (!value.is_object()) fail_in(path, "expected a JSON object, got {}", excerpt(value));
+  return value;
+}
+
 nlohmann::json read_json_object(const File& file, std::int64_t offset, std::int64_t bytes) {
   if (bytes > kMaxJsonBytes) {
     fail_in(file.path(), "expected at most {} bytes of JSON, got {}", kMaxJsonBytes, bytes);
   }
-  nlohmann::json value;
-  try {
-    value = nlohmann::json::parse(make_strict(file.read(offset, bytes), file));
-  } catch (const nlohmann::json::exception& error) {
-    fail_in(file.path(), "expected JSON in UTF-8, got: {}", reason(error));
-  }
-  if (!value.is_object()) fail_in(file.path(), "expected a JSON object, got {}", excerpt(value));
-  return value;
+  return parse_json_object(file.path(), file.read(offset, bytes));
 }
 
 nlohmann::json read_json_object(const File& file) { return read_json_object(file, 0, file.size()); }

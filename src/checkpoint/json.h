@@ -13,7 +13,9 @@ namespace moefuse::checkpoint {
 inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;
 inline constexpr int kMaxJsonDepth = 64;
 
-// Parses a range of `file`. Python's bare Infinity, -Infinity and NaN are read as strings.
+// Python's bare Infinity, -Infinity and NaN are read as strings. Errors name `path`.
+nlohmann::json parse_json_object(const std::filesystem::path& path, std::string_view text);
+// Parses a range of `file`.
 nlohmann::json read_json_object(const File& file, std::int64_t offset, std::int64_t bytes);
 nlohmann::json read_json_object(const File& file);
 

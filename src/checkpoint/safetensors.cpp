@@ -27,10 +27,11 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr std::int64_t kLengthBytes = sizeof(std::uint64_t);
 
 using Format = std::pair<DType, std::string_view>;
-constexpr std::array<Format, 6> kFormats = {{{DType::kF32, "F32"},
+constexpr std::array<Format, 7> kFormats = {{{DType::kF32, "F32"},
                                              {DType::kF16, "F16"},
                                              {DType::kBF16, "BF16"},
                                              {DType::kF8E4M3, "F8_E4M3"},
+                                             {DType::kF8E8M0, kE8M0},
                                              {DType::kI32, "I32"},
                                              {DType::kI64, "I64"}}};
 
@@ -39,7 +40,7 @@ std::string_view format_of(DType dtype) {
 }
 
 std::optional<std::int64_t> element_bytes(std::string_view format) {
-  if (format == kE8M0) return 1;
+  if (is_plain_bytes(format)) return 1;
   const auto* const known = std::ranges::find(kFormats, format, &Format::second);
   return known == kFormats.end() ? std::nullopt : std::optional(size_of(known->first));
 }
@@ -133,6 +134,15 @@ DType StoredTensor::dtype(std::span<const DType> choices) const {
   }
   fail_in<ArgumentError>(file->path(), "{}: expected dtype {}, got {}", name,
                          fmt::join(names, " or "), format);
+}
+
+StoredTensor StoredTensor::slice(std::int64_t begin, std::int64_t end) const {
+  const std::int64_t entry_bytes = bytes / shape.front();
+  StoredTensor part = *this;
+  part.shape.front() = end - begin;
+  part.offset += begin * entry_bytes;
+  part.bytes = (end - begin) * entry_bytes;
+  return part;
 }
 
 Header read_safetensors_header(const fs::path& path) {

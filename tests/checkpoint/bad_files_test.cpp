@@ -138,7 +138,12 @@ TEST_F(BadFiles, TensorsOfTheWrongKind) {
   expect_fault(kSingle, "expected shape [1, 2] from blocks of 128 x 128, got [2, 1]");
   model_.tensors[name].format = "F8_E5M2";
   model_.save();
-  expect_fault<ArgumentError>(kSingle, name + ": expected dtype F8_E4M3, got F8_E5M2");
+  expect_fault<ArgumentError>(kSingle,
+                              name + ": expected dtype F32 or F16 or BF16 or F8_E4M3, got F8_E5M2");
+  model_.add_matrix(name, "BF16", model_.tensors[name].shape);
+  model_.save();
+  expect_fault<ArgumentError>(kSingle, name + ": expected dtype F8_E4M3, like " + kBlock +
+                                           "experts.0.gate_proj.weight, got BF16");
 }
 
 // The scales have the shape that a spec wants, but their first block covers gate and up rows.

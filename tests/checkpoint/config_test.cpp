@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include "checkpoint/description.h"
 #include "checkpoint/small_model.h"
 #include "core/refusal.h"
 
@@ -67,14 +68,14 @@ TEST(Config, AFamilyIgnoresOtherFamiliesKeys) {
 TEST(Config, WhatIsNotImplementedIsRefusedByName) {
   const std::string fp8 = R"({"quant_method": "fp8", "weight_block_size": )";
   const std::vector<std::array<std::string, 3>> cases = {
-      {"model_type", R"("llama")", R"(mixtral, qwen3_moe, got "llama")"},
+      {"model_type", R"("llama")", R"(step3p5, step3p7, got "llama")"},
       {"hidden_act", R"("gelu")", R"(hidden_act: expected silu or swish, got "gelu")"},
       {"scoring_func", R"("tanh")", R"(scoring_func: expected sigmoid, got "tanh")"},
       {"topk_method", R"("greedy")", R"(topk_method: expected noaux_tc, got "greedy")"},
-      {"quantization_config", R"({"quant_method": "awq"})", R"(method: expected fp8, got "awq")"},
-      {"quantization_config", R"({"bits": 4})", "quant_method: expected fp8, got none"},
-      {"quantization_config", fp8 + "[32, 32]}", "size: expected [128, 128], got [32,32]"},
-      {"quantization_config", fp8 + "null}", "size: expected [128, 128], got null"},
+      {"quantization_config", R"({"quant_method": "awq"})", R"(compressed-tensors, got "awq")"},
+      {"quantization_config", R"({"bits": 4})", "compressed-tensors, got none"},
+      {"quantization_config", fp8 + "[64, 64]}", "[32, 32] or [1, 32], got [64,64]"},
+      {"quantization_config", fp8 + "null}", "[32, 32] or [1, 32], got null"},
       {"quantization_config", fp8 + R"([128, 128], "activation_scheme": "static"})",
        R"(activation_scheme: expected dynamic, got "static")"},
       {"n_routed_experts", "2000000000", "expected 1 to 1024 (the limit), got 2000000000"},
@@ -112,6 +113,26 @@ TEST(Config, SizesThatDisagreeWithTheTensorsAreNamed) {
               EndsWith("gate.weight: expected shape [8, 256] from config.json, got [4, 256]"));
   EXPECT_THAT(refusal_of<FileError>("n_shared_experts", "0"),
               HasSubstr("shared_experts.down_proj.weight is in the MoE block, but"));
+}
+
+// Transformers writes mlp_layer_types and the like in place of these, so its folders lack them.
+TEST(Config, PublishedKeysSayWhichLayersAreMoe) {
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"deepseek_v32", R"("first_k_dense_replace": 2)", "(2 to 5)"},
+      {"ernie4_5_moe", R"("moe_layer_end_index": -1)", "(1 to 5)"},
+      {"ernie4_5_moe", R"("moe_layer_end_index": 4, "moe_layer_interval": 2)", "(1, 3)"},
+      {"glm4_moe_lite", R"("first_k_dense_replace": 1)", "(1 to 5)"},
+      {"llama4", R"("interleave_moe_layer_step": 2)", "(1, 3, 5)"},
+      {"minimax_m3", R"("moe_layer_freq": [0, 0, 1, 1, 0, 1])", "(2 to 3, 5)"},
+      {"nemotron_h", R"("hybrid_override_pattern": "ME*E-E")", "(1, 3, 5)"},
+      {"step3p5", R"("moe_layers_enum": "2,3, 5")", "(2 to 3, 5)"},
+      {"step3p5", R"("moe_layers_enum": [1, 4])", "(1, 4)"}};
+  for (const auto& [family, keys, layers] : cases) {
+    const Config config(
+        "config.json",
+        fmt::format(R"({{"model_type": "{}", "num_hidden_layers": 6, {}}})", family, keys));
+    EXPECT_THAT(refusal([&] { describe(config, 0); }), HasSubstr(layers + ", got 0")) << family;
+  }
 }
 
 TEST(Config, AWrongLayerIsToldWhichAreMoe) {
