@@ -34,10 +34,11 @@ demo: configure
 	@$(RUN) build/moefuse check qwen3-30b --tokens 8
 
 test: CTEST_OPTIONS := --preset dev --parallel $(JOBS)
+test: PYTEST_OPTIONS := -m "not full"
 test-full: CTEST_OPTIONS := --preset full
 test test-full: build $(VENV)/.installed-test
 	$(RUN) ctest $(CTEST_OPTIONS)
-	$(RUN) $(PYTHON) -m pytest
+	$(RUN) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
 
 record-fusions: build $(VENV)/.installed-test
 	$(RUN) $(PYTHON) tests/python/fusion_table.py
@@ -54,7 +55,7 @@ lint: configure lint-tools
 	  clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
-	$(PYTHON) -m mypy $(wildcard python bench)
+	$(PYTHON) -m mypy $(wildcard python bench examples)
 
 format: lint-tools
 	@clang-format-14 -i $(CXX_FILES)

@@ -16,6 +16,8 @@ add_library(moefuse_python MODULE
   native/specs.cpp)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
 target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal)
+target_sources(moefuse_python PRIVATE native/families.cpp)
+target_link_libraries(moefuse_python PRIVATE nlohmann_json::nlohmann_json)
 target_link_options(moefuse_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 set_target_properties(moefuse_python PROPERTIES
   PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib BUILD_RPATH $ORIGIN)

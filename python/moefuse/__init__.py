@@ -4,14 +4,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 from moefuse._nvrtc import use_packaged_nvrtc
+from moefuse._registration import register_with_transformers
 
-__all__ = ["Activation", "Experts", "Layer", "Routing", "fusion_counts", "route"]
+__all__ = ["Activation", "Experts", "Layer", "Routing", "fusion_counts", "patch", "route"]
 
 use_packaged_nvrtc()
+register_with_transformers()
 
 if TYPE_CHECKING:
     from moefuse._counts import fusion_counts
     from moefuse._layer import Experts, Layer, route
+    from moefuse._patch import patch
     from moefuse._spec import Activation, Routing
 else:
     # Loaded on first use: tvm-ffi imports PyTorch wherever it is installed, and the `moefuse`
@@ -19,8 +22,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'moefuse' has no attribute {name!r}")
-        module = "moefuse._counts" if name == "fusion_counts" else "moefuse._layer"
-        globals()[name] = getattr(importlib.import_module(module), name)
+        home = {"fusion_counts": "_counts", "patch": "_patch"}.get(name, "_layer")
+        globals()[name] = getattr(importlib.import_module(f"moefuse.{home}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

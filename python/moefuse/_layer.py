@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from moefuse._frameworks import direct
+from moefuse._hub import folder_for
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
 from moefuse._tensors import blame, borrow, empty_choice, output_for, require_writable, run
@@ -133,7 +134,9 @@ class Layer:
     ) -> "Layer":
         """One layer of a checkpoint folder; without `layer`, its first MoE layer.
 
-        `device` is "cpu", "cuda", "cuda:N", "auto" or a `torch.device`.
+        A string like "owner/name" that is no folder is a model on the Hugging Face Hub, of which
+        only this layer's shards are downloaded. `device` is "cpu", "cuda", "cuda:N", "auto" or a
+        `torch.device`.
         """
         if group is not None:
             raise ValueError(
@@ -142,7 +145,7 @@ class Layer:
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"folder: expected a path, got {type(folder).__name__}")
         loaded = cls.__new__(cls)
-        loaded._bind(native.load_layer(os.fsencode(folder), layer, str(device)))
+        loaded._bind(native.load_layer(os.fsencode(folder_for(folder, layer)), layer, str(device)))
         return loaded
 
     def __call__(

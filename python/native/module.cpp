@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "core/validate.h"
 #include "dlpack.h"
+#include "families.h"
 #include "function.h"
 #include "graph.h"
 #include "moefuse/layer.h"
@@ -160,6 +161,8 @@ MOEFUSE_EXPORT(make_route)
 MOEFUSE_EXPORT(make_experts)
 MOEFUSE_EXPORT(make_layer)
 MOEFUSE_EXPORT(load_layer)
+MOEFUSE_EXPORT(files_for_layer)
+MOEFUSE_EXPORT(describe_block)
 MOEFUSE_EXPORT(reinterpret)
 MOEFUSE_EXPORT(wait)
 MOEFUSE_EXPORT(make_plan)

@@ -1,0 +1,79 @@
+#include "families.h"
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/description.h"
+
+namespace moefuse::python {
+namespace {
+
+using nlohmann::json;
+
+json json_of(const Routing& routing) {
+  return {{"num_experts", routing.num_experts},
+          {"top_k", routing.top_k},
+          {"score", to_string(routing.score)},
+          {"normalize", routing.normalize},
+          {"norm_min", routing.norm_min},
+          {"norm_eps", routing.norm_eps},
+          {"scale", routing.scale},
+          {"num_groups", routing.num_groups},
+          {"top_groups", routing.top_groups},
+          {"group_top", routing.group_top}};
+}
+
+json json_of(const Activation& activation) {
+  return {{"name", to_string(activation.kind)},
+          {"alpha", activation.alpha},
+          {"up_bias", activation.up_bias},
+          {"clamp", activation.clamp ? json(*activation.clamp) : json()},
+          {"clamp_after", activation.clamp_after}};
+}
+
+json json_of(const checkpoint::ExpertNames& names, const Activation& activation) {
+  return {{"activation", json_of(activation)},
+          {"gate", names.gate},
+          {"up", names.up},
+          {"down", names.down},
+          {"gate_bias", names.gate_bias},
+          {"down_bias", names.down_bias},
+          {"transposed", names.transposed},
+          {"interleaved", names.interleaved}};
+}
+
+}  // namespace
+
+TVMFFIAny describe_block(Arguments& arguments) {
+  const checkpoint::Config config("config", arguments.text("config"));
+  const checkpoint::Description description =
+      checkpoint::describe(config, arguments.optional(&Arguments::integer, "layer"));
+  const checkpoint::Layout layout = description.parts_of(description.family.layouts.back());
+  if (layout.router.starts_with(checkpoint::kBeside)) {
+    config.refuse("model_type", "a family whose router and experts share a module and an input");
+  }
+  json experts = json_of(layout.experts, description.activation);
+  experts["weight_on_input"] = description.family.weight_on_input;
+  experts["identity_experts"] = description.identity_experts;
+  // The decoder layer adds a shared expert that lies beside the block.
+  const bool has_shared =
+      !layout.shared.gate.empty() && !layout.shared.gate.starts_with(checkpoint::kBeside);
+  const json block = {
+      {"routing", json_of(description.routing)},
+      {"experts", experts},
+      {"shared", has_shared ? json_of(layout.shared, description.shared_activation) : json()},
+      {"router", layout.router},
+      {"logit_bias", layout.logit_bias},
+      {"selection_bias", layout.selection_bias},
+      {"table", layout.table},
+      {"shared_gate", layout.shared_gate}};
+  return make_text(block.dump());
+}
+
+TVMFFIAny files_for_layer(Arguments& arguments) {
+  const std::string_view folder = arguments.text("folder");
+  const std::optional<int> layer = arguments.optional(&Arguments::integer, "layer");
+  return make_text(json(checkpoint::files_for_layer(folder, layer)).dump());
+}
+
+}  // namespace moefuse::python
