@@ -8,12 +8,14 @@ PIP_INSTALL := $(PYTHON) -m pip install --quiet --no-compile --disable-pip-versi
 
 BUILD_PACKAGES := g++ git ca-certificates ninja-build python3-venv libcli11-dev libfmt-dev \
   libgmock-dev libgtest-dev libhwy-dev nlohmann-json3-dev
+# The Metal emulator compiles shaders with it.
+TEST_PACKAGES := clang
 # Each release of clang-format lays code out a little differently.
 LINT_PACKAGES := clang-format-14 clang-tidy libomp-dev
 
 SOURCE_FOLDERS := $(wildcard bench cli examples include python src tests)
 sources = $(shell find $(SOURCE_FOLDERS) -name '*.$(1)')
-CXX_FILES = $(foreach suffix,h cpp cuh cu,$(call sources,$(suffix)))
+CXX_FILES = $(foreach suffix,h cpp cuh cu metal,$(call sources,$(suffix)))
 
 # Runs a command with the built package and PyPI's NVRTC. Naming the library makes the tests that
 # compile kernels fail, and not skip, if it cannot be loaded.
@@ -37,6 +39,7 @@ test: CTEST_OPTIONS := --preset dev --parallel $(JOBS)
 test: PYTEST_OPTIONS := -m "not full"
 test-full: CTEST_OPTIONS := --preset full
 test test-full: build $(VENV)/.installed-test
+	@tools/apt-install.sh $(TEST_PACKAGES)
 	$(RUN) ctest $(CTEST_OPTIONS)
 	$(RUN) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
 

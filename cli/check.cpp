@@ -1,7 +1,6 @@
 // Float64 is too slow for a large batch, so it judges a sample of one run's rows. Every other batch
 // size, order and setting must then give that run's bits.
 #include <fmt/format.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -13,6 +12,7 @@
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/same_bits.h"
+#include "cli/threads.h"
 #include "core/fail.h"
 #include "reference/compare.h"
 
@@ -110,12 +110,12 @@ std::vector<Setting> gpu_settings() {
 }
 
 std::vector<Setting> cpu_settings() {
-  const int usual = omp_get_max_threads();
+  const int usual = thread_count();
   std::vector<Setting> settings;
   for (const int threads : {usual, usual / 2, usual + 1}) {
-    if (threads == 0) continue;
+    if (threads == 0 || (!kHasThreads && threads != usual)) continue;
     settings.push_back({.name = fmt::format("threads {}", threads),
-                        .apply = [threads] { omp_set_num_threads(threads); },
+                        .apply = [threads] { set_thread_count(threads); },
                         .batch_sizes_only = threads != usual});
   }
   return settings;

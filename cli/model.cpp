@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <utility>
@@ -10,6 +9,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/file.h"
 #include "checkpoint/presets.h"
+#include "cli/threads.h"
 #include "core/fail.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -19,7 +19,7 @@ namespace moefuse::cli {
 namespace {
 
 Placement on_cpu(std::optional<std::string> why_not_gpu) {
-  const int threads = omp_get_max_threads();
+  const int threads = thread_count();
   return {.description = fmt::format("{}, {} thread{}", cpu::instruction_set(), threads,
                                      threads == 1 ? "" : "s"),
           .why_not_gpu = std::move(why_not_gpu)};

@@ -1,7 +1,15 @@
 # An installed library is taken first. The pinned releases are Debian 12's, which CI tests.
 include(FetchContent)
 
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+# Apple's clang comes without OpenMP. The CPU back end then runs on one thread.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  set(moefuse_openmp OpenMP::OpenMP_CXX)
+elseif(MOEFUSE_BUILD_TESTS)
+  message(FATAL_ERROR "The tests vary the thread count, so they need OpenMP")
+else()
+  message(WARNING "OpenMP was not found: the CPU back end will use one thread")
+endif()
 find_package(Threads REQUIRED)
 
 function(moefuse_declare package oldest repository tag)

@@ -9,18 +9,23 @@ if(tvm_ffi_missing)
 endif()
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moefuse)
+if(APPLE)
+  set(origin @loader_path)
+else()
+  set(origin $ORIGIN)
+endif()
 
 # It links to neither Python nor tvm-ffi: importing tvm_ffi makes the latter's symbols global.
 add_library(moefuse_python MODULE
-  native/arguments.cpp native/dlpack.cpp native/function.cpp native/graph.cpp native/module.cpp
-  native/specs.cpp)
+  native/arguments.cpp native/dlpack.cpp native/families.cpp native/function.cpp native/graph.cpp
+  native/metal.cpp native/module.cpp native/selftest.cpp native/specs.cpp)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
-target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal)
-target_sources(moefuse_python PRIVATE native/families.cpp)
-target_link_libraries(moefuse_python PRIVATE nlohmann_json::nlohmann_json)
-target_link_options(moefuse_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal nlohmann_json::nlohmann_json)
+target_link_options(moefuse_python PRIVATE
+  "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>"
+  "$<$<PLATFORM_ID:Darwin>:LINKER:-undefined,dynamic_lookup>")
 set_target_properties(moefuse_python PROPERTIES
-  PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib BUILD_RPATH $ORIGIN)
+  PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib BUILD_RPATH ${origin})
 
 file(GLOB sources CONFIGURE_DEPENDS moefuse/*.py moefuse/py.typed)
 add_custom_target(moefuse_package ALL
@@ -43,7 +48,7 @@ endfunction()
 # The build path of an installed target is padded with an empty entry, which means the working
 # directory, so the command gets its final path at once.
 set_target_properties(moefuse_cli PROPERTIES
-  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${origin} INSTALL_RPATH_USE_LINK_PATH ON)
 bundle($<TARGET_FILE:moefuse_cli>)
 
 # A distribution's shared libraries travel with the package, since another machine may lack them.

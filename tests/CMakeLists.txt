@@ -8,6 +8,6 @@ function(moefuse_add_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
 endfunction()
 
-foreach(folder support core numerics cuda checkpoint cli graph)
+foreach(folder support core numerics cuda checkpoint cli graph metal)
   add_subdirectory(${folder})
 endforeach()

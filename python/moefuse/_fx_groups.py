@@ -1,10 +1,12 @@
 """What a rewritten FX graph calls in place of a group's nodes."""
 
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import torch
 
+from moefuse import _mps
 from moefuse._layer import Experts, Layer, route
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
@@ -54,12 +56,15 @@ class FusedGroup(torch.nn.Module):
     def _activation_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
         tensors = operands["gate"], operands["up"], out
         width = out.shape[-1] if out.dim() else 1
-        self._activate_rows(*(_rows(tensor, -1, width) for tensor in tensors))
+        activate = partial(_mps.activate, self._activation)
+        rows = (_rows(tensor, -1, width) for tensor in tensors)
+        (activate if _mps.holds(out) else self._activate_rows)(*rows)
 
     def _reduce_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
         rows = out.view(-1, self._shapes["values"][-1])
         weights = _rows(operands["weights"], len(rows), -1)
-        native.reduce(_rows(operands["values"], *weights.shape, rows.shape[1]), weights, rows)
+        reduce = _mps.reduce if _mps.holds(out) else native.reduce
+        reduce(_rows(operands["values"], *weights.shape, rows.shape[1]), weights, rows)
 
     def _experts_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
         weights = self._as_planned(operands)

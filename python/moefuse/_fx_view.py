@@ -48,7 +48,7 @@ def _is_describable(node: fx.Node) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
-        and value.device.type in ("cpu", "cuda")
+        and value.device.type in ("cpu", "cuda", "mps")
         and value.dim() <= _MAX_RANK
         and all(
             size is not None and size < _MAX_SIZE
@@ -264,4 +264,5 @@ class View:
             flat += [any(user.op == "output" for user in source.users), node.axis]
             flat += [hint(node.start), hint(node.count)]
             flat += [*map(float, (node.factor, node.offset, node.lower, node.upper)), source.name]
+            flat.append(_mps.holds(value_of(source)))
         return flat

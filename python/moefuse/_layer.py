@@ -6,6 +6,7 @@ from dataclasses import astuple
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
+from moefuse import _mps
 from moefuse._frameworks import direct
 from moefuse._hub import folder_for
 from moefuse._native import native
@@ -23,6 +24,9 @@ def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[
     """
     _require("routing", routing, Routing)
     ids, weights = empty_choice("logits", logits, routing.top_k)
+    if _mps.holds(logits):
+        _mps.route(routing, logits, selection_bias, ids, weights)
+        return ids, weights
     run(_router(routing), logits=logits, selection_bias=selection_bias, ids=ids, weights=weights)
     return ids, weights
 

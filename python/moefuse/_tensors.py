@@ -5,6 +5,7 @@ from typing import Any
 
 import tvm_ffi
 
+from moefuse import _mps
 from moefuse._frameworks import direct, framework_of
 from moefuse._native import native
 
@@ -13,6 +14,11 @@ def borrow(name: str, tensor: Any) -> tvm_ffi.Tensor | None:
     """A view that keeps a weight's memory alive."""
     if tensor is None:
         return None
+    if _mps.holds(tensor):
+        raise ValueError(
+            f"{name}: expected a tensor on the CPU or a CUDA device, got one on mps, where the "
+            "expert GEMMs stay with PyTorch. Move it to the CPU with .cpu()"
+        )
     try:
         return framework_of(tensor, name).borrow(tensor)
     except (BufferError, RuntimeError) as error:

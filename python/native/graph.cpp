@@ -11,6 +11,7 @@
 #include "core/fail.h"
 #include "dlpack.h"
 #include "function.h"
+#include "graph/operations.h"
 #include "layer/pieces.h"
 #include "moefuse/graph.h"
 #include "specs.h"
@@ -81,18 +82,28 @@ std::string json_of(const std::vector<graph::Operand>& operands) {
 
 // The specs are lists, in the order of the Python constructors' parameters.
 std::string json_of(const graph::Group& group) {
-  const Routing& routing = group.routing;
   const Activation& activation = group.activation;
   return fmt::format(
       R"({{"pattern": "{}", "nodes": [{}], "position": {}, "inputs": {}, "outputs": {}, )"
-      R"("routing": [{}, {}, "{}", {}, {}, {}, {}, {}, {}, {}], )"
-      R"("activation": ["{}", {}, {}, {}, {}]}})",
+      R"("routing": {}, "activation": ["{}", {}, {}, {}, {}]}})",
       to_string(group.pattern), fmt::join(group.nodes, ", "), group.position, json_of(group.inputs),
-      json_of(group.outputs), routing.num_experts, routing.top_k, to_string(routing.score),
-      routing.normalize, routing.norm_min, routing.norm_eps, routing.scale, routing.num_groups,
-      routing.top_groups, routing.group_top, to_string(activation.kind), activation.alpha,
-      activation.up_bias, activation.clamp ? fmt::format("{}", *activation.clamp) : "null",
-      activation.clamp_after);
+      json_of(group.outputs), routing_json(group.routing), to_string(activation.kind),
+      activation.alpha, activation.up_bias,
+      activation.clamp ? fmt::format("{}", *activation.clamp) : "null", activation.clamp_after);
+}
+
+// Nodes on "mps" are described as the CPU's, whose pieces take the same operands.
+std::optional<std::string> why_unsupported_beside_mps(const graph::Group& group,
+                                                      const std::vector<bool>& on_mps) {
+  const bool is_on_mps = on_mps[group.outputs[0].node];
+  for (const graph::Operand& input : group.inputs) {
+    if (on_mps[input.node] != is_on_mps) return "expected all operands on one device";
+  }
+  if (is_on_mps &&
+      (group.pattern == graph::Pattern::kLayer || group.pattern == graph::Pattern::kExperts)) {
+    return "on mps the expert GEMMs stay with PyTorch";
+  }
+  return graph::why_unsupported(group, /*host_converts=*/true);
 }
 
 Tensor read_view(Arguments& arguments, std::string_view name) {
@@ -103,10 +114,18 @@ Tensor read_view(Arguments& arguments, std::string_view name) {
 
 TVMFFIAny make_plan(Arguments& arguments) {
   std::vector<graph::Node> nodes;
+  std::vector<bool> on_mps;
   for (int left = arguments.integer("nodes"); left > 0; --left) {
     nodes.push_back(read_node(arguments));
+    on_mps.push_back(arguments.boolean("on_mps"));
   }
-  const graph::Plan plan = graph::make_plan(nodes, {.host_converts = true});
+  graph::PlanOptions options{.host_converts = true};
+  if (std::find(on_mps.begin(), on_mps.end(), true) != on_mps.end()) {
+    options.why_unsupported = [&](const graph::Group& group) {
+      return why_unsupported_beside_mps(group, on_mps);
+    };
+  }
+  const graph::Plan plan = graph::make_plan(nodes, options);
   std::vector<std::string> groups;
   for (const graph::Group& group : plan.groups) groups.push_back(json_of(group));
   return make_function([json = fmt::format("[{}]", fmt::join(groups, ", ")),

@@ -9,7 +9,9 @@
 #include "families.h"
 #include "function.h"
 #include "graph.h"
+#include "metal.h"
 #include "moefuse/layer.h"
+#include "selftest.h"
 #include "specs.h"
 
 namespace moefuse::python {
@@ -169,3 +171,8 @@ MOEFUSE_EXPORT(make_plan)
 MOEFUSE_EXPORT(fusion_counts)
 MOEFUSE_EXPORT(make_activate)
 MOEFUSE_EXPORT(reduce)
+MOEFUSE_EXPORT(route_shader)
+MOEFUSE_EXPORT(activation_shader)
+MOEFUSE_EXPORT(reduce_shader)
+MOEFUSE_EXPORT(route_cases)
+MOEFUSE_EXPORT(judge_route)

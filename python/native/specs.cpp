@@ -1,5 +1,7 @@
 #include "specs.h"
 
+#include <fmt/core.h>
+
 #include "core/fail.h"
 
 // A braced list is evaluated from left to right, which is the order in which these read.
@@ -68,6 +70,13 @@ LayerSpec read_layer(Arguments& arguments) {
   spec.expert_scale = arguments.optional(&Arguments::weight, "expert_scale");
   spec.expert_table = arguments.optional(&Arguments::weight, "expert_table");
   return spec;
+}
+
+std::string routing_json(const Routing& routing) {
+  return fmt::format(R"([{}, {}, "{}", {}, {}, {}, {}, {}, {}, {}])", routing.num_experts,
+                     routing.top_k, to_string(routing.score), routing.normalize, routing.norm_min,
+                     routing.norm_eps, routing.scale, routing.num_groups, routing.top_groups,
+                     routing.group_top);
 }
 
 }  // namespace moefuse::python

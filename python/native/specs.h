@@ -1,6 +1,8 @@
 // Specs from flat argument lists, in the order of the Python constructors' parameters.
 #pragma once
 
+#include <string>
+
 #include "arguments.h"
 #include "moefuse/spec.h"
 
@@ -10,5 +12,8 @@ Routing read_routing(Arguments& arguments);
 Activation read_activation(Arguments& arguments);
 ExpertsSpec read_experts(Arguments& arguments);
 LayerSpec read_layer(Arguments& arguments);
+
+// A JSON list in that order.
+std::string routing_json(const Routing& routing);
 
 }  // namespace moefuse::python

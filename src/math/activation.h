@@ -25,6 +25,9 @@ MOEFUSE_INLINE float activate(float gate, float up, ActivationParams params) {
   return swish * (params.up_bias == 0.0F ? up : up + params.up_bias);
 }
 
+// Metal has no erfc, and its kernel is for `activate` alone.
+#ifndef __METAL_VERSION__
+
 // erfc keeps the negative tail, which 1 + erf would round away.
 MOEFUSE_INLINE float gelu(float x) { return 0.5F * x * ::erfcf(-0.70710678F * x); }
 
@@ -43,5 +46,7 @@ MOEFUSE_INLINE float soft_cap(float x, float cap) {
 MOEFUSE_INLINE float situ(float gate, float up, float gate_cap, float up_cap) {
   return soft_cap(gate, gate_cap) * quick_sigmoid(gate) * soft_cap(up, up_cap);
 }
+
+#endif
 
 }  // namespace moefuse::math

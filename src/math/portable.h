@@ -1,5 +1,5 @@
-// src/math is compiled by the host compiler and by NVRTC, which has no standard library. This
-// header is all that differs between them.
+// src/math is compiled by the host compiler, by NVRTC and by Metal. The last two have no standard
+// library. This header is all that differs between them.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -11,11 +11,23 @@ using int32_t = int;
 using uint32_t = unsigned int;
 using int64_t = long long;
 using uint64_t = unsigned long long;
+#elif defined(__METAL_VERSION__)
+#include <metal_stdlib>
+// Metal is C++14, in which clang takes `namespace a::b` as an extension.
+#pragma clang diagnostic ignored "-Wc++17-extensions"
+#define MOEFUSE_INLINE inline
 #else
 #include <bit>
 #include <cmath>
 #include <cstdint>
 #define MOEFUSE_INLINE inline
+#endif
+
+// In Metal a variable outside any function needs an address space.
+#ifdef __METAL_VERSION__
+#define MOEFUSE_CONSTANT constant constexpr
+#else
+#define MOEFUSE_CONSTANT constexpr
 #endif
 
 namespace moefuse::math {
@@ -46,6 +58,21 @@ MOEFUSE_INLINE float quick_sigmoid(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504F));
   return divide(1.0F, 1.0F + power);
+}
+
+#elif defined(__METAL_VERSION__)
+
+// `precise` holds even where the shader is compiled with fast-math.
+MOEFUSE_INLINE uint32_t bits_of(float value) { return as_type<uint32_t>(value); }
+MOEFUSE_INLINE float from_bits(uint32_t bits) { return as_type<float>(bits); }
+MOEFUSE_INLINE float exp(float x) { return metal::precise::exp(x); }
+MOEFUSE_INLINE float sqrt(float x) { return metal::precise::sqrt(x); }
+MOEFUSE_INLINE float divide(float dividend, float divisor) { return dividend / divisor; }
+
+// Never makes an infinity, which fast-math rules out.
+MOEFUSE_INLINE float quick_sigmoid(float x) {
+  const float e = exp(x < 0.0F ? x : -x);
+  return (x < 0.0F ? e : 1.0F) / (1.0F + e);
 }
 
 #else

@@ -33,8 +33,8 @@ MOEFUSE_INLINE float softplus(float x) {
 MOEFUSE_INLINE float sqrt_softplus(float x) { return sqrt(softplus(x)); }
 
 // Experts are ranked on integers, so that NaN has a place and "cannot be chosen" lies below it.
-constexpr uint32_t kExcludedKey = 0;
-constexpr uint32_t kNanKey = 1;
+MOEFUSE_CONSTANT uint32_t kExcludedKey = 0;
+MOEFUSE_CONSTANT uint32_t kNanKey = 1;
 
 // Keeps the order of floats, with -0 equal to +0.
 MOEFUSE_INLINE uint32_t rank_key(float value) {
