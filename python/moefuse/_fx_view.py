@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from moefuse import _mps
+
 aten = torch.ops.aten
 
 _MAX_RANK = 4

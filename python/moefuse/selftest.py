@@ -170,9 +170,8 @@ def _compare(result: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor) 
     shares = ((result - expected).abs() / bound.flatten()).nan_to_num(math.inf)
     worst = int(shares.argmax())
     if shares[worst] > 1:
-        raise AssertionError(
-            f"element {worst}: expected {float(expected[worst]):.9g}, got {float(result[worst]):.9g}"
-        )
+        right, wrong = float(expected[worst]), float(result[worst])
+        raise AssertionError(f"element {worst}: expected {right:.9g}, got {wrong:.9g}")
     return float(shares[worst])
 
 

@@ -22,7 +22,7 @@ POINTER = r"[\w>][*&]+[ ,)>]"
 
 
 def compile_library(source, library, fast_math=False):
-    """Returns the kernel's name, and each buffer's declaration. Raises SyntaxError as PyTorch does."""
+    """Returns the kernel's name and its buffers' types. Raises SyntaxError, as PyTorch does."""
     # Leaves out the branches for other compilers, and keeps Metal's keywords as words.
     text = source.replace("#include <metal_stdlib>", "")
     check_rules(clang(text, "-E", "-P"))
