@@ -1,6 +1,6 @@
 # Each target installs what it needs: system packages with apt, and the rest into $(VENV).
 VENV ?= .venv
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PYTHON := $(abspath $(VENV))/bin/python

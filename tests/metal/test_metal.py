@@ -125,6 +125,25 @@ def test_the_pieces_follow_every_stride_and_write_nothing_else(emulator):
     ]
 
 
+@pytest.mark.parametrize("fast_math", [False, True], ids=["strict", "fast"])
+@pytest.mark.parametrize(
+    ("activation", "rows"),
+    [
+        (moefuse.Activation(), [(-3, 1, -0.14227762), (-256, 1, 0), (300, 300, 9e4), (1, 0, 0)]),
+        (moefuse.Activation(clamp=10.0), [(20, -20, -99.995460), (-12, 1, -7.3730095e-5)]),
+        (moefuse.Activation(clamp=4.0), [(6, 1, 3.9280552)]),
+        (moefuse.Activation(clamp=4.0, clamp_after=True), [(6, 1, 4)]),
+        (moefuse.Activation("swigluoai"), [(1, 0, 0.84579577), (9, 9, 55.999625)]),
+    ],
+)
+def test_known_activations(emulator, fast_math, activation, rows):
+    emulator.fast_math = fast_math
+    gate, up, expected = torch.tensor(rows, dtype=torch.float32).split(1, dim=1)
+    out = torch.full_like(expected, torch.nan)
+    _mps.activate(activation, gate, up, out)
+    torch.testing.assert_close(out, expected, rtol=3e-6, atol=0)
+
+
 def test_compile_fuses_the_pieces_and_leaves_the_gemms(emulator, caplog):
     def layer(x, router, gate_up, down):
         weights, ids = F.linear(x, router).softmax(-1).topk(2)
