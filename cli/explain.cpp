@@ -84,9 +84,9 @@ void explain_ranking(const LayerSpec& spec) {
 }
 
 void explain_router(const LayerSpec& spec) {
-  const bool has_own_input = spec.router_width() != spec.experts.hidden_width();
   fmt::print("\nRouter, in float32\n");
-  fmt::print("  logits = {} @ router_weight.T{}\n", has_own_input ? "router_input" : "x",
+  fmt::print("  logits = {} @ router_weight.T{}\n",
+             spec.needs_router_input() ? "router_input" : "x",
              spec.logit_bias ? " + logit_bias" : "");
   fmt::print("  scores = {}\n", score_formula(spec.routing.score));
   if (spec.expert_table) {

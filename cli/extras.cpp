@@ -34,7 +34,7 @@ Tensor with_width(const Tensor& x, std::int64_t width) {
 Extras made_up_extras(const LayerSpec& spec, const Tensor& x) {
   Extras extras;
   if (spec.expert_table) extras.token_ids = made_up_token_ids(x, spec.expert_table->shape[0]);
-  if (spec.router_width() != x.shape[1]) extras.router_input = with_width(x, spec.router_width());
+  if (spec.needs_router_input()) extras.router_input = with_width(x, spec.router_width());
   return extras;
 }
 

@@ -43,7 +43,8 @@ Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)
   checkpoint::LayerInfo info = checkpoint::inspect_layer(name_, layer);
   layer_ = info.layer;
   shapes_ = std::move(info.shapes);
-  title_ = fmt::format("{} ({}, layer {})", name_, info.family, info.layer);
+  title_ = fmt::format("{} ({}, layer {}{})", name_, info.family, info.layer,
+                       info.is_latent ? ", without its latent projections and shared expert" : "");
 }
 
 LayerSpec Model::load(Device device) const {

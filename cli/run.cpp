@@ -47,7 +47,7 @@ Input read_input(const std::string& path, const std::string& name, std::int64_t 
 // Those that the layer cannot run without. The call checks that they have a row for each token.
 Extras read_extras(const std::string& path, const LayerSpec& spec) {
   Extras extras;
-  if (spec.router_width() != spec.experts.hidden_width()) {
+  if (spec.needs_router_input()) {
     extras.router_input = read_input(path, "router_input", spec.router_width()).rows;
   }
   if (spec.expert_table) {

@@ -136,8 +136,13 @@ struct LayerSpec {
   /// [V, k], I32 or I64. A token's experts are the row that `Extras::token_ids` names, and the
   /// router only weighs them.
   std::optional<Tensor> expert_table = {};
+  /// The router never reads `x`, even where the widths agree, so calls need `Extras::router_input`.
+  bool router_has_own_input = false;
 
   int router_width() const { return static_cast<int>(router_weight.shape[1]); }
+  bool needs_router_input() const {
+    return router_has_own_input || router_width() != experts.hidden_width();
+  }
   /// The same layer with every tensor on `target`.
   LayerSpec to(Device target) const;
 };

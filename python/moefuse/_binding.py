@@ -28,20 +28,25 @@ class Bound:
 
     operation: Layer | Experts
     weights: Weights
+    # The keywords under which a layer takes a call's inputs.
+    extras: tuple[str, ...]
 
     @classmethod
     def of(cls, plan: BlockPlan | ExpertsPlan, module: torch.nn.Module) -> "Bound":
         weights = Weights(module)
         operation = plan.build(weights)
         weights.require_all_taken()
-        return cls(operation, weights)
+        if isinstance(plan, ExpertsPlan):
+            return cls(operation, weights, ())
+        return cls(operation, weights, plan.extras)
 
     def __call__(self, x: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
         self.weights.update_copies()
         inputs = [tensor.contiguous() for tensor in inputs]
         if isinstance(self.operation, Experts):
             return self.operation(x.contiguous(), inputs[0], inputs[1])
-        return self.operation(x.contiguous(), token_ids=inputs[0] if inputs else None)
+        extras: dict[str, Any] = dict(zip(self.extras, inputs, strict=True))
+        return self.operation(x.contiguous(), **extras)
 
 
 class Binding(torch.nn.Module):

@@ -45,7 +45,7 @@ class FusedBlock(Fused):
         if plan.table and token_ids is None:
             raise ValueError("input_ids: expected token ids, which this layer routes by, got None")
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        y = run(self, x, [token_ids.reshape(-1)] if plan.table and token_ids is not None else [])
+        y = plan.output(self, x, token_ids, lambda rows, extras: run(self, rows, extras))
         if y is None:
             return super().forward(hidden_states, *others, **named)
 
@@ -57,13 +57,15 @@ class FusedBlock(Fused):
         return (y, routed[1]) if self.returns_pair else y
 
 
-def take_over(module: Any, plan: BlockPlan | ExpertsPlan) -> None:
-    module.moefuse = Binding(plan, can_fall_back=True).train(module.training)
+def take_over(module: Any, plan: BlockPlan | ExpertsPlan, can_fall_back: bool = True) -> None:
+    module.moefuse = Binding(plan, can_fall_back).train(module.training)
     front = FusedBlock if isinstance(plan, BlockPlan) else FusedExperts
     module.__class__ = _fused_class(front, module.__class__)
     # Accelerate wraps `forward` to move inputs between devices, and keeps the old one here.
     if "_old_forward" in vars(module):
         module._old_forward = MethodType(front.forward, module)
+    else:
+        vars(module).pop("forward", None)
 
 
 @cache

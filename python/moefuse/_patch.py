@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import torch
 
+from moefuse import _triton_mxfp4
 from moefuse._modules import Fused, take_over
 from moefuse._plans import BlockPlan, ExpertsPlan
-from moefuse._probe import probe_block, probe_experts
+from moefuse._probe import probe_block, probe_experts, probe_triton_block
 
 _HEADINGS = {"block": "replaced whole", "experts": "experts replaced", None: "left alone"}
 
@@ -65,12 +66,19 @@ def _patch_block(modules: dict[str, Any], name: str) -> Outcome:
         plan = _block_plan(modules, name)
     except (ValueError, OSError) as error:
         return _patch_experts(modules, name, why_not_whole=str(error))
+    dtype = _activation_dtype(modules, name)
+    in_triton = _triton_mxfp4.holds(block)
     try:
-        shape = _probed(probe_block, block, plan, _activation_dtype(modules, name))
+        if in_triton:
+            plan = _triton_mxfp4.plan_for(plan)
+            with _triton_mxfp4.as_buffers(block.experts):
+                shape = _probed(probe_triton_block, block, plan, dtype)
+        else:
+            shape = _probed(probe_block, block, plan, dtype)
     except ValueError as error:
         return Outcome(name, None, str(error))
     block.returns_rows, block.returns_pair = shape
-    take_over(block, plan)
+    take_over(block, plan, can_fall_back=not in_triton)
     return Outcome(name, "block")
 
 
@@ -109,7 +117,9 @@ def _activation_dtype(modules: dict[str, Any], name: str) -> torch.dtype:
 
 def _probed(probe: Any, module: Any, plan: BlockPlan | ExpertsPlan, dtype: torch.dtype) -> Any:
     """Runs a probe without gradients or training noise. Any failure is a ValueError."""
-    if "forward" in vars(module) and "_old_forward" not in vars(module):
+    own = vars(module)
+    is_replaced = "forward" in own and not _triton_mxfp4.is_its_forward(own["forward"])
+    if is_replaced and "_old_forward" not in own:
         raise ValueError("something else has replaced its forward method")
     modes = {child: child.training for child in module.modules()}
     try:

@@ -1,7 +1,8 @@
 """What a Transformers module computes. A plan holds no tensors, so it outlives `Module.to`."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
 from itertools import product
 from typing import Any
 
@@ -17,6 +18,26 @@ _WIDTH = 32
 
 
 @dataclass(frozen=True)
+class Latent:
+    """The children that stay in PyTorch, around experts with a width of their own."""
+
+    down: str
+    norm: str
+    up: str
+    shared: str
+
+    def around(self, block: Any, x: torch.Tensor, routed: Callable[..., Any]) -> Any:
+        """The block's output, or None if `routed` gives that."""
+        y = routed(getattr(block, self.down)(x), [x])
+        if y is None:
+            return None
+        if hasattr(block, self.norm):
+            y = getattr(block, self.norm)(y)
+        y = getattr(block, self.up)(y)
+        return y + getattr(block, self.shared)(x) if self.shared else y
+
+
+@dataclass(frozen=True)
 class BlockPlan:
     """A whole block, from the library's table of families. Names are inside the block."""
 
@@ -28,6 +49,7 @@ class BlockPlan:
     selection_bias: str
     table: str
     shared_gate: str
+    latent: Latent | None
 
     @classmethod
     def of(cls, config: Any, layer: int | None) -> "BlockPlan":
@@ -38,11 +60,17 @@ class BlockPlan:
         plan["routing"] = Routing(**plan["routing"])
         plan["experts"] = bank(plan["experts"])
         plan["shared"] = plan["shared"] and bank(plan["shared"])
+        plan["latent"] = plan["latent"] and Latent(**plan["latent"])
         return cls(**plan)
 
     @property
     def router_module(self) -> str:
         return self.router.partition(".")[0]
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """What the layer takes beside its input."""
+        return ("router_input",) if self.latent else ("token_ids",) if self.table else ()
 
     def router_arguments(self, block: Any, token_ids: Any) -> list[torch.Tensor]:
         """What the block's router takes after the hidden states."""
@@ -52,7 +80,15 @@ class BlockPlan:
         is_blocks_own = self.selection_bias and "." not in self.selection_bias
         return [getattr(block, self.selection_bias)] if is_blocks_own else []
 
+    def output(self, block: Any, x: Any, token_ids: Any, routed: Callable[..., Any]) -> Any:
+        """`routed` runs the layer on its input and a list of the `extras`."""
+        if self.latent:
+            return self.latent.around(block, x, routed)
+        return routed(x, [token_ids.reshape(-1)] if self.table else [])
+
     def build(self, weights: Weights) -> Layer:
+        if self.latent:
+            weights.leave(*astuple(self.latent))
         bias = weights.take_any(self.selection_bias)
         return Layer(
             weights.take(self.router),

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from moefuse._binding import Bound
-from moefuse._layer import Layer
+from moefuse._layer import Layer, route
 from moefuse._plans import BlockPlan, ExpertsPlan
 from moefuse._weights import Bank
 
@@ -27,29 +28,34 @@ _TOLERANCES = {4: 2e-3, 2: 3e-2, 1: 1e-1}
 def probe_block(block: Any, plan: BlockPlan, dtype: torch.dtype) -> tuple[bool, bool]:
     """Returns whether the block gives rows whatever its input's shape, and whether in a pair."""
     bound = Bound.of(plan, block)
-    layer = bound.operation
-    assert isinstance(layer, Layer)
-    weight = block.get_parameter(plan.router)
     token_ids = None
     if plan.table:
-        vocabulary = len(block.get_buffer(plan.table))
-        token_ids = (torch.arange(_TOKENS) * vocabulary // _TOKENS).to(weight.device)
-    arguments = plan.router_arguments(block, token_ids)
-    router = getattr(block, plan.router_module)
-
-    x = _noise(weight.shape[1], weight.device) * _LOGIT_DEVIATION / _row_norm(weight)
-    theirs = _route_in_float32(router, x, arguments)
-    ours = layer.route(x, token_ids=token_ids)
-    divisor = _compare_routing(_dense(*ours, plan), _dense_result(theirs, plan), plan)
+        table = block.get_buffer(plan.table)
+        token_ids = (torch.arange(_TOKENS) * len(table) // _TOKENS).to(table.device)
+    divisor = _probe_router(block, plan, bound, token_ids)
 
     # The original is given our choice, so that its own rounding of near-ties plays no part.
-    x = _loud_noise(block, plan.experts, weight.shape[1], dtype)
-    ids, weights = layer.route(x, token_ids=token_ids)
-    with _choosing(router, ids, weights / divisor, plan):
+    x = _loud_input(block, plan, dtype)
+    ids, weights = _route(block, plan, bound, x, token_ids)
+    with _choosing(getattr(block, plan.router_module), ids, weights / divisor, plan):
         result = block(x[None].clone(), *([] if token_ids is None else [token_ids[None]]))
     expected = result[0] if isinstance(result, tuple) else result
-    _compare_outputs(bound(x, [] if token_ids is None else [token_ids]), expected, block)
+    _compare_outputs(plan.output(block, x, token_ids, bound), expected, block)
     return expected.dim() == 2, isinstance(result, tuple)
+
+
+def probe_triton_block(block: Any, plan: BlockPlan, dtype: torch.dtype) -> tuple[bool, bool]:
+    """For a block that takes no choice from outside. Our experts follow the logits it returns."""
+    bound = Bound.of(plan, block)
+    _probe_router(block, plan, bound, None)
+    x = _loud_input(block, plan, dtype)
+    expected, logits = block(x[None].clone())
+    ours = bound.weights.experts(plan.experts)(x, *route(logits, plan.routing))
+    # It may break a tie for the last slot either way.
+    last = logits.topk(plan.routing.top_k).values[:, -1:]
+    is_clear = (logits >= last).sum(1, keepdim=True) == plan.routing.top_k
+    _compare_outputs(ours * is_clear, expected[0] * is_clear, block)
+    return False, True
 
 
 def probe_experts(module: Any, plan: ExpertsPlan, dtype: torch.dtype) -> None:
@@ -59,6 +65,24 @@ def probe_experts(module: Any, plan: ExpertsPlan, dtype: torch.dtype) -> None:
     ids = torch.arange(2 * _TOKENS, device=x.device).view(-1, 2) % len(down)
     weights = x.new_tensor([0.75, 0.25]).repeat(_TOKENS, 1)
     _compare_outputs(bound(x, [ids, weights]), module(x.clone(), ids, weights), module)
+
+
+def _probe_router(block: Any, plan: BlockPlan, bound: Bound, token_ids: Any) -> float:
+    """Returns the scale that the original leaves for after its experts."""
+    weight = block.get_parameter(plan.router)
+    x = _noise(weight.shape[1], weight.device) * _LOGIT_DEVIATION / _row_norm(weight)
+    router = getattr(block, plan.router_module)
+    theirs = _route_in_float32(router, x, plan.router_arguments(block, token_ids))
+    ours = _route(block, plan, bound, x, token_ids)
+    return _compare_routing(_dense(*ours, plan), _dense_result(theirs, plan), plan)
+
+
+def _route(block: Any, plan: BlockPlan, bound: Bound, x: Any, token_ids: Any) -> tuple[Any, Any]:
+    assert isinstance(bound.operation, Layer)
+    if not plan.latent:
+        return bound.operation.route(x, token_ids=token_ids)
+    unread = x.new_zeros(len(x), getattr(block, plan.latent.down).out_features)
+    return bound.operation.route(unread, router_input=x)
 
 
 def _noise(width: int, device: torch.device) -> torch.Tensor:
@@ -72,15 +96,28 @@ def _row_norm(matrix: torch.Tensor) -> float:
     return float(matrix.float().square().sum(-1).mean().sqrt()) or 1.0
 
 
+def _loud_input(block: Any, plan: BlockPlan, dtype: torch.dtype) -> torch.Tensor:
+    width = block.get_parameter(plan.router).shape[1]
+    x = _loud_noise(block, plan.experts, width, dtype)
+    if not plan.latent:
+        return x
+    gain = getattr(block, plan.latent.down)(_noise(width, x.device).to(dtype)).std()
+    return x / (float(gain) or 1.0)
+
+
 def _loud_noise(module: Any, bank: Bank, width: int, dtype: torch.dtype) -> torch.Tensor:
     """Rows that give gate and up each of `_DEVIATIONS`, going by the first expert."""
-    matrix = module.get_parameter(bank.gate)[0]
+    matrix = attrgetter(bank.gate)(module)[0]
     if matrix.element_size() > 1:
         norm = _row_norm(matrix.T if bank.transposed else matrix)
     else:
         # MXFP4 codes have a deviation near 2.5.
-        codes = _row_norm(matrix) if matrix.is_floating_point() else 2.5 * width**0.5
-        scale = module.get_parameter(f"{bank.gate}_scale_inv")[0]
+        codes = (
+            _row_norm(matrix) if matrix.is_floating_point() else 2.5 * (2 * matrix.shape[-1]) ** 0.5
+        )
+        scale = attrgetter(f"{bank.gate}_scale_inv")(module)[0]
+        if scale.dtype == torch.uint8:
+            scale = scale.view(torch.float8_e8m0fnu)
         norm = codes * float(scale.float().mean()) or 1.0
     deviations = torch.tensor(_DEVIATIONS, device=matrix.device).repeat_interleave(_TOKENS_EACH)
     return (_noise(width, matrix.device) * deviations[:, None] / norm).to(dtype)

@@ -48,6 +48,10 @@ class Weights:
     def take_any(self, name: str) -> torch.Tensor | None:
         return self.take(name) if name else None
 
+    def leave(self, *children: str) -> None:
+        """Their tensors are for PyTorch to use."""
+        self._unused = {name for name in self._unused if name.partition(".")[0] not in children}
+
     def require_all_taken(self) -> None:
         if self._unused:
             raise ValueError(f"it has a tensor that the layer has no use for: {min(self._unused)}")

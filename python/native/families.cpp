@@ -23,12 +23,18 @@ json json_of(const Routing& routing) {
           {"group_top", routing.group_top}};
 }
 
+json json_of(std::optional<float> bound) { return bound ? json(*bound) : json(); }
+
+json json_of(const checkpoint::LatentNames& names) {
+  if (names.down.empty()) return {};
+  return {{"down", names.down}, {"norm", names.norm}, {"up", names.up}, {"shared", names.shared}};
+}
+
 json json_of(const Activation& activation) {
-  return {{"name", to_string(activation.kind)},
-          {"alpha", activation.alpha},
-          {"up_bias", activation.up_bias},
-          {"clamp", activation.clamp ? json(*activation.clamp) : json()},
-          {"clamp_after", activation.clamp_after}};
+  return {{"name", to_string(activation.kind)},    {"alpha", activation.alpha},
+          {"up_bias", activation.up_bias},         {"clamp", json_of(activation.clamp)},
+          {"clamp_after", activation.clamp_after}, {"gate_cap", json_of(activation.gate_cap)},
+          {"up_cap", json_of(activation.up_cap)}};
 }
 
 json json_of(const checkpoint::ExpertNames& names, const Activation& activation) {
@@ -66,7 +72,8 @@ TVMFFIAny describe_block(Arguments& arguments) {
       {"logit_bias", layout.logit_bias},
       {"selection_bias", layout.selection_bias},
       {"table", layout.table},
-      {"shared_gate", layout.shared_gate}};
+      {"shared_gate", layout.shared_gate},
+      {"latent", json_of(layout.latent)}};
   return make_text(block.dump());
 }
 

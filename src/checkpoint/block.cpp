@@ -130,7 +130,8 @@ std::vector<Matrix> Block::take_matrices(const Bank& bank,
 
 ExpertsSpec Block::read_experts(const Bank& bank, std::optional<Device> device) const {
   const ExpertNames& names = bank.names;
-  const std::int64_t hidden = description_.hidden_width;
+  const std::int64_t hidden =
+      description_.latent_width != 0 ? description_.latent_width : description_.hidden_width;
   const std::int64_t rows = bank.activation.has_gate() ? 2 * bank.width : bank.width;
   const std::int64_t stored_rows = names.up.empty() ? rows : bank.width;
   const std::vector<Matrix> parts =
@@ -192,6 +193,8 @@ LayerSpec Block::read(std::optional<Device> device) const {
       .logit_bias = read_floats(layout_.logit_bias, {routing.num_experts}, device),
       .shared_gate = read_floats(layout_.shared_gate, {1, description_.hidden_width}, device),
       .expert_scale = read_floats(layout_.expert_scale, {routing.num_experts}, device)};
+  // A gain goes with a norm, and latent experts with a projection.
+  spec.router_has_own_input = !layout_.router_gain.empty() || description_.latent_width != 0;
   spec.experts.weight_on_input = description_.family.weight_on_input;
   spec.experts.identity_experts = identities;
   if (!layout_.selection_bias.empty()) spec.selection_bias = read_selection_bias(device);
@@ -204,6 +207,10 @@ LayerSpec Block::read(std::optional<Device> device) const {
   if (!layout_.shared.gate.empty()) {
     spec.shared = read_experts(
         {layout_.shared, description_.shared_activation, 1, description_.shared_width}, device);
+  }
+  const LatentNames& latent = layout_.latent;
+  for (const std::string_view module : {latent.down, latent.norm, latent.up, latent.shared}) {
+    if (!module.empty()) store_.leave(full_name(layout_, module) + ".");
   }
   return spec;
 }

@@ -40,6 +40,7 @@ LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
   Store store(folder);
   return {.family = std::string(description.family.model_types.front()),
           .layer = description.layer,
+          .is_latent = description.latent_width != 0,
           .shapes = checked_shapes(folder, Block(description, store), store)};
 }
 

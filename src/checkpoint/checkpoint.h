@@ -15,6 +15,8 @@ struct LayerInfo {
   // The family's first model_type.
   std::string family;
   int layer = 0;
+  // The block has projections around this layer, and may have a shared expert beside it.
+  bool is_latent = false;
   // Shapes and dtypes alone: every tensor's data is null.
   LayerSpec shapes = {};
 };

@@ -122,6 +122,7 @@ Description describe(const Config& config, std::optional<int> layer) {
                           .shared_activation = read_activation(config, family, shared_clamp, index),
                           .hidden_width = config.size({"hidden_size"}),
                           .expert_width = width,
+                          .latent_width = config.option(keys.latent_width, 0),
                           .shared_width = read_shared_width(config, family, width)};
   if (family.adjust != nullptr) family.adjust(config, description);
   try {
@@ -135,7 +136,9 @@ Description describe(const Config& config, std::optional<int> layer) {
 Layout Description::parts_of(Layout layout) const {
   if (table_rows == 0) layout.table = {};
   if (!has_selection_bias) layout.selection_bias = {};
-  if (shared_width == 0) {
+  if (latent_width == 0) layout.latent = {};
+  if (shared_width == 0) layout.latent.shared = {};
+  if (shared_width == 0 || latent_width != 0) {
     layout.shared = {};
     layout.shared_gate = {};
   }

@@ -19,6 +19,8 @@ struct Description {
   Activation shared_activation = {};
   std::int64_t hidden_width = 0;
   std::int64_t expert_width = 0;
+  // What the routed experts read and write in place of the hidden width, or else zero.
+  std::int64_t latent_width = 0;
   // Zero without a shared expert.
   std::int64_t shared_width = 0;
   // Counted in `routing.num_experts`.

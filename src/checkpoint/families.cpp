@@ -27,8 +27,6 @@ constexpr ExpertNames kSharedExpert = {.gate = "shared_expert.gate_proj.weight",
                                        .up = "shared_expert.up_proj.weight",
                                        .down = "shared_expert.down_proj.weight"};
 constexpr std::string_view kCorrectionBias = "gate.e_score_correction_bias";
-constexpr std::string_view kLatent =
-    "the projections around latent experts are not part of a layer";
 
 // For the many families whose checkpoints differ from memory only in keeping the experts apart.
 std::vector<Layout> apart_or_stacked(Layout layout, const ExpertNames& apart = kProjections) {
@@ -135,12 +133,30 @@ void read_use_expert_bias(const Config& config, Description& description) {
   description.has_selection_bias = config.option("use_expert_bias", true);
 }
 
+// Kimi-K3 differs from Kimi-Linear by its config alone.
+void read_situ(const Config& config, Description& description) {
+  const auto name = config.option<std::string>("hidden_act", "silu", "silu");
+  if (name == "silu" || name == "swish") return;
+  if (name != "situ") config.refuse("hidden_act", "silu, swish or situ");
+  description.activation = description.shared_activation = {
+      .kind = ActivationKind::kSitu,
+      .gate_cap = config.option("activation_situ_beta", 1.0F, 1.0F),
+      .up_cap = config.find<float>("activation_situ_linear_beta")};
+  if (description.routing.top_k == 1) description.routing.normalize = false;
+}
+
 // A softmax over the chosen logits (Granite, gpt-oss) is a softmax over all of them, normalised.
 std::vector<Family> make_table() {
   constexpr ExpertNames kGraniteShared = {.gate = "../shared_mlp.input_linear.weight",
                                           .down = "../shared_mlp.output_linear.weight"};
   constexpr ExpertNames kNemotronShared = {.gate = "shared_experts.up_proj.weight",
                                            .down = "shared_experts.down_proj.weight"};
+  constexpr LatentNames kNemotronLatent = {
+      .down = "fc1_latent_proj", .up = "fc2_latent_proj", .shared = "shared_experts"};
+  constexpr LatentNames kKimiLatent = {.down = "routed_expert_down_proj",
+                                       .norm = "routed_expert_norm",
+                                       .up = "routed_expert_up_proj",
+                                       .shared = "shared_experts"};
   const Activation oai = Activation::named("swigluoai");
   return {
       {.model_types = {"deepseek_v2"},
@@ -238,26 +254,29 @@ std::vector<Family> make_table() {
                                                .up = "shared_mlp.up_proj.weight",
                                                .down = "shared_mlp.down_proj.weight"}})},
 
-      // Kimi-K3 has this type under its wrapper.
-      {.model_types = {"kimi_linear"},
+      {.model_types = {"kimi_linear", "kimi_k3"},
        .routing = biased_sigmoid(2.446F),
        .shared_count = 1,
        .keys = {.top_k = {"num_experts_per_token", "num_experts_per_tok"},
+                .latent_width = "routed_expert_hidden_size",
                 .shared_count = {"num_shared_experts", "n_shared_experts"},
                 .normalize = {"moe_renormalize", "norm_topk_prob"},
                 .scale = "routed_scaling_factor",
                 .num_groups = {"num_expert_group", "n_group"},
-                .top_groups = "topk_group"},
+                .top_groups = "topk_group",
+                .activation = {}},
        .fixed = {{"moe_router_activation_func", "sigmoid"}},
-       .unimplemented = {{"routed_expert_hidden_size", kLatent}},
        .is_moe = as_listed_or<after_dense<1>>,
+       .adjust = read_situ,
        .layouts = {{.block = "block_sparse_moe",
                     .selection_bias = kCorrectionBias,
                     .experts = kNumbered,
-                    .shared = kSharedExperts},
+                    .shared = kSharedExperts,
+                    .latent = kKimiLatent},
                    {.selection_bias = kCorrectionBias,
                     .experts = kInMemory,
-                    .shared = kSharedExperts}}},
+                    .shared = kSharedExperts,
+                    .latent = kKimiLatent}}},
 
       {.model_types = {"lfm2_moe"},
        .routing = {.score = Score::kSigmoid, .normalize = true, .norm_eps = 1e-6F},
@@ -336,25 +355,27 @@ std::vector<Family> make_table() {
        .routing = biased_sigmoid(1.0F),
        .activation = Activation::named("relu2"),
        .keys = {.num_layers = {"layers_block_type", "num_hidden_layers"},
+                .latent_width = "moe_latent_size",
                 .shared_width = {"moe_shared_expert_intermediate_size"},
                 .normalize = {"norm_topk_prob"},
                 .scale = "routed_scaling_factor",
                 .num_groups = {"n_group"},
                 .top_groups = "topk_group",
                 .activation = "mlp_hidden_act"},
-       .unimplemented = {{"moe_latent_size", kLatent}},
        .is_moe = in_nemotron_pattern,
        .layouts = {{.block = "mixer",
                     .selection_bias = kCorrectionBias,
                     .experts = {.gate = "experts.{}.up_proj.weight",
                                 .down = "experts.{}.down_proj.weight"},
-                    .shared = kNemotronShared},
+                    .shared = kNemotronShared,
+                    .latent = kNemotronLatent},
                    {.block = "mixer",
                     .selection_bias = kCorrectionBias,
                     .experts = {.storage = kStacked,
                                 .gate = "experts.up_proj",
                                 .down = "experts.down_proj"},
-                    .shared = kNemotronShared}}},
+                    .shared = kNemotronShared,
+                    .latent = kNemotronLatent}}},
 
       {.model_types = {"olmoe"},
        .keys = {.expert_width = {"intermediate_size"}, .normalize = {"norm_topk_prob"}},

@@ -21,6 +21,7 @@ struct Keys {
                           "moe_num_experts"};
   Synonyms top_k = {"num_experts_per_tok"};
   Synonyms expert_width = {"moe_intermediate_size"};
+  std::string_view latent_width = {};
   // n shared experts are stored as one, n times as wide as a routed one.
   Synonyms shared_count = {};
   Synonyms shared_width = {};

@@ -30,6 +30,15 @@ struct ExpertNames {
   bool interleaved = false;
 };
 
+// The modules of a block whose routed experts have a width of their own. They stay with the caller:
+// `up(norm(routed(down(x)))) + shared(x)`.
+struct LatentNames {
+  std::string_view down = {};
+  std::string_view norm = {};
+  std::string_view up = {};
+  std::string_view shared = {};
+};
+
 // An empty name is a part that the family lacks.
 struct Layout {
   // The block's name inside a decoder layer.
@@ -46,6 +55,7 @@ struct Layout {
   ExpertNames experts = {};
   ExpertNames shared = {};
   std::string_view shared_gate = {};
+  LatentNames latent = {};
 };
 
 }  // namespace moefuse::checkpoint

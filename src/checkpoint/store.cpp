@@ -84,6 +84,10 @@ const StoredTensor& Store::take(const std::string& name) {
   return tensor->second;
 }
 
+void Store::leave(std::string_view prefix) {
+  for_each_under(file_of_, prefix, [&](const auto& name, const auto&) { taken_.insert(name); });
+}
+
 void Store::require_all_taken(std::string_view prefix) const {
   const auto require = [&](const std::string& name, const std::string& file) {
     if (taken_.contains(name)) return;

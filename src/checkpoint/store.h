@@ -25,6 +25,8 @@ class Store {
   std::set<std::string> files_under(std::string_view prefix) const;
 
   const StoredTensor& take(const std::string& name);
+  // Counts the tensors whose names start with `prefix` as taken.
+  void leave(std::string_view prefix);
   // Throws if a tensor whose name starts with `prefix` was never taken.
   void require_all_taken(std::string_view prefix) const;
 

@@ -18,10 +18,6 @@ void check_tensor(std::string_view name, const std::optional<Tensor>& tensor, co
 }
 
 void check_fits_layer(const LayerSpec& spec, const Extras& extras) {
-  if (!extras.router_input && spec.router_width() != spec.experts.hidden_width()) {
-    fail("router_input: expected one, as router_weight has width {} and x has {}, got none",
-         spec.router_width(), spec.experts.hidden_width());
-  }
   if (spec.expert_table && !extras.token_ids && !extras.replay) {
     fail("token_ids: expected one for each token, as the layer has an expert_table, got none");
   }
@@ -49,6 +45,15 @@ void check_apart_from_inputs(const Argument& output, const Extras& extras) {
 }
 
 }  // namespace
+
+void require_router_input(const LayerSpec& spec, const Extras& extras) {
+  if (extras.router_input || !spec.needs_router_input()) return;
+  if (spec.router_width() == spec.experts.hidden_width()) {
+    fail("router_input: expected one, as this layer's router does not read x, got none");
+  }
+  fail("router_input: expected one, as the router reads width {} and the experts {}, got none",
+       spec.router_width(), spec.experts.hidden_width());
+}
 
 void check_written_choice(const Argument& ids, const Argument& weights, const Routing& routing,
                           const Argument& input) {

@@ -8,6 +8,9 @@
 
 namespace moefuse {
 
+// Comes before the check of `x`, whose width would otherwise get the blame.
+void require_router_input(const LayerSpec& spec, const Extras& extras);
+
 // `input` has a row for each token.
 void check_written_choice(const Argument& ids, const Argument& weights, const Routing& routing,
                           const Argument& input);

@@ -353,6 +353,7 @@ void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choic
 
 void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out,
                          const Extras& extras) {
+  require_router_input(spec, extras);
   check_hidden_states({"x", x}, spec.experts);
   check_output({"out", out}, {"x", x});
   check_extras(spec, {"x", x}, extras, {{"out", out}});
@@ -360,6 +361,7 @@ void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& o
 
 void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice,
                           const Extras& extras) {
+  require_router_input(spec, extras);
   check_hidden_states({"x", x}, spec.experts);
   check_written_choice({"ids", choice.ids}, {"weights", choice.weights}, spec.routing, {"x", x});
   if (extras.record) fail("record: expected none for route, whose choice is the record");

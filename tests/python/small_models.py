@@ -74,6 +74,7 @@ MODELS = {
     "gpt_oss": MIXTRAL | {"intermediate_size": HIDDEN},
     "llama4_text": MIXTRAL | {"intermediate_size_mlp": 32, "interleave_moe_layer_step": 2},
     "nemotron_h": NEMOTRON,
+    "nemotron_h:latent": NEMOTRON | {"moe_latent_size": 96},
     "gemma4_text": GEMMA | {"moe_intermediate_size": WIDTH, "hidden_size_per_layer_input": 0},
     "ernie4_5_moe": {"moe_num_experts": 12, "moe_k": 3, "moe_intermediate_size": WIDTH},
     "hunyuan_v1_moe": {"num_experts": 6, "moe_topk": [1, 3], "head_dim": 32},

@@ -13,6 +13,7 @@ from small_models import HIDDEN, MODELS, block_output, build, last_block, probe_
 BOUNDS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 
+@torch.no_grad()
 def assert_loads(folder, model, dtype):
     """`model` is in float32, with the values that were saved."""
     block, parent = last_block(model)
@@ -24,7 +25,12 @@ def assert_loads(folder, model, dtype):
     if hasattr(parent, "shared_mlp"):
         expected = expected + parent.shared_mlp(x.float())
     layer = moefuse.Layer.from_pretrained(folder, layer=1)
-    assert worst_error(layer(x, **extras), expected.double()) < BOUNDS[dtype]
+    if isinstance(getattr(block, "fc1_latent_proj", None), torch.nn.Linear):
+        routed = layer(block.fc1_latent_proj(x.float()), router_input=x)
+        actual = block.fc2_latent_proj(routed) + block.shared_experts(x.float())
+    else:
+        actual = layer(x, **extras)
+    assert worst_error(actual, expected.double()) < BOUNDS[dtype]
 
 
 @pytest.mark.parametrize("dtype", BOUNDS, ids=["fp32", "bf16"])
@@ -73,14 +79,13 @@ def test_a_layer_without_experts_is_refused(tmp_path, index):
         moefuse.Layer.from_pretrained(tmp_path, layer=index)
 
 
-def test_latent_experts_are_patched_alone_and_refused_by_the_loader(tmp_path):
-    model = build("nemotron_h", moe_latent_size=64)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"moe_latent_size: .*latent experts.*got 64"):
-        moefuse.Layer.from_pretrained(tmp_path)
-    block = last_block(model)[0]
-    expected = block_output(block, *probe_inputs()).double()
-    (outcome,) = moefuse.patch(model).blocks
-    assert outcome.replaced == "experts"
-    assert "moe_latent_size" in outcome.reason
-    assert worst_error(block_output(block, *probe_inputs()), expected) < 1e-4
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("gemma4_text", "does not read x"), ("nemotron_h:latent", "width 128 and the experts 96")],
+)
+def test_a_router_with_its_own_input_is_never_given_x(tmp_path, name, reason):
+    build(name).save_pretrained(tmp_path)
+    layer, x = moefuse.Layer.from_pretrained(tmp_path), probe_inputs()[0]
+    for call in (layer, layer.route):
+        with pytest.raises(ValueError, match=f"router_input: expected one, .*{reason}"):
+            call(x)

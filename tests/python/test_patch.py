@@ -104,6 +104,7 @@ def test_patching_leaves_the_random_state_alone():
         ("deepseek_v4", "shared_experts", "limit", float("inf"), "output differs"),
         ("gpt_oss", "experts", "alpha", 1.0, "output differs"),
         ("mixtral", "experts", "act_fn", torch.nn.GELU(), "output differs"),
+        ("nemotron_h:latent", "experts", "act_fn", torch.nn.ReLU(), "output differs"),
     ],
 )
 def test_a_block_that_differs_is_left_alone(name, child, attribute, value, reason, dtype):
@@ -272,11 +273,12 @@ def test_compiles_as_one_graph(name):
         compiled(TOKENS, use_cache=False).logits.sum().backward()
 
 
-def test_blocks_that_share_compiled_code_keep_their_own_weights():
+@pytest.mark.parametrize("name", ["qwen2_moe", "nemotron_h:latent"])
+def test_blocks_that_share_compiled_code_keep_their_own_weights(name):
     torch.compiler.reset()
     x = probe_inputs()[0]
     with torch.no_grad():
-        for block in blocks_of(patched("qwen2_moe")[0]).values():
+        for block in blocks_of(patched(name)[0]).values():
             compiled = torch.compile(block, fullgraph=True, backend="eager")
             assert torch.equal(compiled(x), block(x))
             block.bfloat16()

@@ -5,6 +5,7 @@ Transformers' block in float32, with the values that the codes stand for, is the
 
 import json
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moefuse
 from float64 import worst_error
-from small_models import VISION, build, last_block, probe_inputs
+from small_models import VISION, WIDTH, build, last_block, probe_inputs
 from test_families import assert_loads
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -186,6 +187,39 @@ def test_deepseek_v41_has_a_second_bias_for_image_tokens(tmp_path):
         assert worst_error(actual, block(x).double()) < 1e-4
 
 
+def test_kimi_k3_has_situ_experts_of_a_latent_width(tmp_path):
+    """Transformers lacks this family. Its router is Kimi-Linear's; the experts are spelt out."""
+    model, latent = build("kimi_linear"), 96
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    config |= {"hidden_act": "situ", "routed_expert_hidden_size": latent}
+    config |= {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    config |= compressed("mxfp4-pack-quantized", num_bits=4, group_size=32)
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": config}))
+
+    router = last_block(model)[0].gate
+    stored = {f"gate.{name}": tensor for name, tensor in router.state_dict().items()}
+    for name in ("down_proj", "norm", "up_proj"):
+        stored[f"routed_expert_{name}.weight"] = torch.ones(1)
+    stored["shared_experts.up_proj.weight"] = torch.ones(1)
+    quantise = mxfp4("weight_packed", "weight_scale", torch.uint8, torch.uint8)
+    shapes = {"w1": (WIDTH, latent), "w3": (WIDTH, latent), "w2": (latent, WIDTH)}
+    matrices = {name: torch.empty(12, *shape).double() for name, shape in shapes.items()}
+    for (name, shape), expert in product(shapes.items(), range(12)):
+        parts, matrices[name][expert] = quantise(f"experts.{expert}.{name}.weight", shape)
+        stored |= parts
+    block = "language_model.model.layers.1.block_sparse_moe"
+    rewrite(tmp_path, {f"{block}.{k}": t for k, t in stored.items()}, model_type="kimi_k3")
+
+    hidden = probe_inputs()[0][0]
+    x = 5 * torch.randn(len(hidden), latent)
+    _, weights, ids = router(hidden)
+    gate, up = (matrices[name][ids] @ x.double()[:, None, :, None] for name in ("w1", "w3"))
+    h = 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
+    expected = ((matrices["w2"][ids] @ h)[..., 0] * weights[..., None]).sum(1)
+    actual = moefuse.Layer.from_pretrained(tmp_path)(x, router_input=hidden)
+    assert worst_error(actual, expected) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -195,7 +229,7 @@ def test_deepseek_v41_has_a_second_bias_for_image_tokens(tmp_path):
         (compressed("pack-quantized", num_bits=8), "num_bits: expected 4, got 8"),
         (compressed("pack-quantized", symmetric=False), "symmetric: expected true, got false"),
         (fp8_config([128, 128]) | {"expert_dtype": "int4"}, 'expert_dtype: .* got "int4"'),
-        ({"routed_expert_hidden_size": 64}, "routed_expert_hidden_size: .*latent experts"),
+        ({"hidden_act": "gelu"}, 'hidden_act: expected silu, swish or situ, got "gelu"'),
     ],
 )
 def test_the_rest_is_refused_by_name(tmp_path, options, message):
