@@ -140,7 +140,9 @@ struct PlanOptions {
   std::function<std::optional<std::string>(const Group&)> why_unsupported = {};
 };
 
-/// Throws `ArgumentError`, naming the node, for a malformed graph.
+inline constexpr int kMaxNodes = 1 << 24;
+
+/// Throws `ArgumentError` for more than `kMaxNodes`, and naming the node, for a malformed graph.
 Plan make_plan(std::span<const Node> nodes, const PlanOptions& options = {});
 
 /// A line for each group, and one with the reason for each near miss.

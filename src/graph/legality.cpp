@@ -43,18 +43,18 @@ void check_own_writes(Match& match) {
 Legality::Legality(std::vector<int> readers)
     : readers_(std::move(readers)),
       membership_(readers_.size()),
+      is_input_(readers_.size()),
       readers_inside_(readers_.size()) {}
 
 void Legality::check(Match& match) {
+  for (const Operand& input : match.group.inputs) is_input_[input.node] = 1;
   collect(match);
   check_readers(match);
   if (!match.miss()) check_order(match);
   if (!match.miss()) check_own_writes(match);
   if (!match.miss()) check_host_writes(match);
-  for (const int index : candidates_) {
-    membership_[index] = Membership::kOutside;
-    for (const int input : match.node(index).inputs) readers_inside_[input] = 0;
-  }
+  for (const int index : candidates_) membership_[index] = Membership::kOutside;
+  for (const Operand& input : match.group.inputs) is_input_[input.node] = 0;
 }
 
 void Legality::collect(const Match& match) {
@@ -62,19 +62,34 @@ void Legality::collect(const Match& match) {
   const auto add = [&](int index, Membership membership) {
     if (membership_[index] != Membership::kOutside) return;
     membership_[index] = membership;
+    readers_inside_[index] = 0;
     candidates_.push_back(index);
   };
   for (const int index : match.kept()) add(index, Membership::kKept);
   for (const int index : match.kept()) {
     for (int at : match.node(index).inputs) {
       const int origin = match.origin(at);
+      if (origin == at) continue;
       const int stop = membership_[origin] == Membership::kKept ? origin : match.source(at);
-      for (; at != stop && !has_node(match.group.inputs, at); at = match.edge(at, 0)) {
+      for (; at != stop && is_input_[at] == 0; at = match.edge(at, 0)) {
         add(at, Membership::kPassed);
       }
     }
   }
-  std::ranges::sort(candidates_, std::greater<>());
+  sort_candidates();
+}
+
+// Most groups fill their stretch of the graph, and a walk along it is several times faster.
+void Legality::sort_candidates() {
+  const auto [first, last] = std::ranges::minmax(candidates_);
+  if (last - first > 4 * std::ssize(candidates_)) {
+    std::ranges::sort(candidates_, std::greater<>());
+    return;
+  }
+  auto next = candidates_.begin();
+  for (int index = last; index >= first; --index) {
+    if (membership_[index] != Membership::kOutside) *next++ = index;
+  }
 }
 
 // From the last node back. A reshape or cast that others need stays with the host, and so becomes
@@ -84,8 +99,7 @@ void Legality::check_readers(Match& match) {
   for (const int index : candidates_) {
     const Node& node = match.node(index);
     // The whole layer could find its own weights or x among its inner values.
-    match.require(!has_node(group.inputs, index), Rule::kEdge, index,
-                  "an operand from outside the group");
+    match.require(is_input_[index] == 0, Rule::kEdge, index, "an operand from outside the group");
     const bool is_needed = node.is_output || readers_inside_[index] < readers_[index];
     if (is_needed && membership_[index] == Membership::kPassed) {
       membership_[index] = Membership::kOutside;

@@ -20,15 +20,18 @@ class Legality {
   enum class Membership : std::uint8_t { kOutside, kKept, kPassed };
 
   void collect(const Match& match);
+  void sort_candidates();
   void check_readers(Match& match);
   void check_order(Match& match) const;
   void check_host_writes(Match& match) const;
 
   std::vector<int> readers_;
-  // These are all zero between calls.
+  // These two are all zero between calls.
   std::vector<Membership> membership_;
+  std::vector<std::uint8_t> is_input_;
+  // Of the candidates alone.
   std::vector<int> readers_inside_;
-  // The kept nodes, and the reshapes and casts that were looked through.
+  // The kept nodes, and the reshapes and casts that were looked through, last first.
   std::vector<int> candidates_;
 };
 

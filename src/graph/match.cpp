@@ -22,6 +22,20 @@ bool keeps_kind(const Node& from, const Node& to) {
 
 }  // namespace
 
+Match::Match(std::span<const Node> nodes) : nodes_(nodes), behind_(nodes.size()) {
+  for (int index = 0; index < std::ssize(nodes); ++index) {
+    const Node& to = nodes[index];
+    behind_[index] = {index, index};
+    if (to.op != Op::kReshape && to.op != Op::kCopy) continue;
+    const Node& from = nodes[to.inputs[0]];
+    if (to.op == Op::kCopy && !keeps_kind(from, to)) continue;
+    behind_[index].origin = origin(to.inputs[0]);
+    if (to.op == Op::kReshape || size_of(from.value.dtype) < size_of(to.value.dtype)) {
+      behind_[index].source = source(to.inputs[0]);
+    }
+  }
+}
+
 void Match::restart(Pattern pattern) {
   group.pattern = pattern;
   group.nodes.clear();
@@ -31,25 +45,6 @@ void Match::restart(Pattern pattern) {
   group.activation = {};
   kept_.clear();
   miss_.reset();
-}
-
-int Match::origin(int edge) const {
-  while (is(edge, Op::kReshape) ||
-         (is(edge, Op::kCopy) && keeps_kind(node(node(edge).inputs[0]), node(edge)))) {
-    edge = node(edge).inputs[0];
-  }
-  return edge;
-}
-
-int Match::source(int edge) const {
-  const auto widens = [](const Node& from, const Node& to) {
-    return keeps_kind(from, to) && size_of(from.value.dtype) < size_of(to.value.dtype);
-  };
-  while (is(edge, Op::kReshape) ||
-         (is(edge, Op::kCopy) && widens(node(node(edge).inputs[0]), node(edge)))) {
-    edge = node(edge).inputs[0];
-  }
-  return edge;
 }
 
 std::optional<int> Match::side_with(int reader, Op binary, Op op) const {
@@ -80,9 +75,8 @@ bool Match::is_column_wise(int index, int which, std::int64_t width) const {
          width_of(row) == width && elements_of(row) == width;
 }
 
-const Node& Match::keep(int index) {
-  kept_.push_back(index);
-  return nodes_[index];
+void Match::decline_for_lack(Rule rule, int index, std::string_view expected) {
+  if (!miss_) decline(rule, index, "expected " + std::string(expected));
 }
 
 void Match::decline(Rule rule, int index, std::string reason) {

@@ -18,7 +18,8 @@ namespace moefuse::graph {
 
 class Match {
  public:
-  explicit Match(std::span<const Node> nodes) : nodes_(nodes) {}
+  // The graph must be well formed.
+  explicit Match(std::span<const Node> nodes);
 
   void restart(Pattern pattern);
 
@@ -29,10 +30,10 @@ class Match {
   bool has_edge(int reader, int which) const { return which < std::ssize(nodes_[reader].inputs); }
 
   // Behind reshapes, copies and casts. A group computes in FP32 and skips the roundings inside it.
-  int origin(int edge) const;
+  int origin(int edge) const { return behind_[edge].origin; }
   int input(int reader, int which) const { return origin(edge(reader, which)); }
   // Behind reshapes and exact casts alone: what a group may read in place of `edge`.
-  int source(int edge) const;
+  int source(int edge) const { return behind_[edge].source; }
   // If `reader` is a `binary` op: the first of its inputs whose origin is an `op`.
   std::optional<int> side_with(int reader, Op binary, Op op) const;
 
@@ -47,10 +48,13 @@ class Match {
   bool is_column_wise(int index, int which, std::int64_t width) const;
 
   // Makes a node part of the pattern, and returns it.
-  const Node& keep(int index);
+  const Node& keep(int index) {
+    kept_.push_back(index);
+    return nodes_[index];
+  }
   // Goes on either way, since only a chain that turns out to be the pattern is a near miss.
   void require(bool holds, Rule rule, int index, std::string_view expected) {
-    if (!holds && !miss_) miss_ = {group.pattern, rule, index, "expected " + std::string(expected)};
+    if (!holds) decline_for_lack(rule, index, expected);
   }
   void decline(Rule rule, int index, std::string reason);
   void read(std::string_view role, int index, const Dims& shape);
@@ -65,9 +69,16 @@ class Match {
   int anchor = 0;
 
  private:
+  struct Behind {
+    int origin;
+    int source;
+  };
+
+  void decline_for_lack(Rule rule, int index, std::string_view expected);
   Operand bind(std::string_view role, int index, const Dims& shape);
 
   std::span<const Node> nodes_;
+  std::vector<Behind> behind_;
   std::vector<int> kept_;
   std::optional<NearMiss> miss_;
 };

@@ -24,12 +24,14 @@ Counter& counter(Pattern pattern) {
   return counters.at(static_cast<std::size_t>(pattern));
 }
 
+unsigned bit_of(Pattern pattern) { return 1U << static_cast<unsigned>(pattern); }
+
 class Planner {
  public:
   Planner(std::span<const Node> nodes, const PlanOptions& options)
       : options_(options),
-        match_(nodes),
         legality_(check_and_count_readers(nodes)),
+        match_(nodes),
         is_fused_(nodes.size()),
         declined_patterns_(nodes.size()),
         plan_{.num_nodes = static_cast<int>(nodes.size())} {}
@@ -38,8 +40,7 @@ class Planner {
     for (int last = plan_.num_nodes - 1; last >= 0; --last) {
       if (!is_fused_[last]) fuse_longest(last);
     }
-    std::ranges::reverse(plan_.groups);
-    std::ranges::stable_sort(plan_.groups, {}, [](const Group& group) { return group.nodes[0]; });
+    std::ranges::sort(plan_.groups, {}, [](const Group& group) { return group.nodes[0]; });
     std::ranges::stable_sort(plan_.declined, {}, &NearMiss::node);
     return std::move(plan_);
   }
@@ -74,6 +75,8 @@ class Planner {
   // A longer pattern without the final cast beats a shorter one with it. A lone slice needs its
   // copy, since it is only a view.
   void fuse_sum(int last) {
+    // A partial sum of a chain that was declined ends nothing.
+    if (was_declined(last, Pattern::kReduce)) return;
     const int uncast = match_.origin(last);
     const bool cast_is_optional = uncast != last && !match_.is(uncast, Op::kSlice);
     constexpr std::array<std::pair<Pattern, Matcher>, 3> kLongestFirst = {
@@ -102,7 +105,7 @@ class Planner {
       record_miss();
       return false;
     }
-    for (const int index : match_.group.nodes) is_fused_[index] = true;
+    for (const int index : match_.group.nodes) is_fused_[index] = 1;
     plan_.groups.push_back(match_.group);
     return true;
   }
@@ -110,10 +113,14 @@ class Planner {
   // The first reason is that of the longest attempt. Its parts are not near misses of their own,
   // though a group limit has rankings that look like routers.
   void record_miss() {
-    const unsigned bit = 1U << static_cast<unsigned>(match_.group.pattern);
-    if ((declined_patterns_[match_.anchor] & bit) != 0) return;
-    for (const int index : match_.kept()) declined_patterns_[index] |= bit;
+    const Pattern pattern = match_.group.pattern;
+    if (was_declined(match_.anchor, pattern)) return;
+    for (const int index : match_.kept()) declined_patterns_[index] |= bit_of(pattern);
     plan_.declined.push_back(*match_.miss());
+  }
+
+  bool was_declined(int index, Pattern pattern) const {
+    return (declined_patterns_[index] & bit_of(pattern)) != 0;
   }
 
   std::optional<std::string> ask_back_end(const Group& group) {
@@ -127,9 +134,9 @@ class Planner {
   }
 
   const PlanOptions& options_;
-  Match match_;
   Legality legality_;
-  std::vector<bool> is_fused_;
+  Match match_;
+  std::vector<std::uint8_t> is_fused_;
   // For each node, a bit for each pattern.
   std::vector<std::uint8_t> declined_patterns_;
   std::map<int, std::optional<std::string>> gpu_faults_;

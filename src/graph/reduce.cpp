@@ -31,7 +31,7 @@ std::optional<int> parse_slices(Match& match, int last) {
     at = match.input(at, 1 - term);
   }
   match.require(is_slot(at, 0), Rule::kEdge, at, "the sum to start from the first slot");
-  match.keep(at);
+  if (is_slot(at, 0)) match.keep(at);
   return sample;
 }
 

@@ -17,16 +17,12 @@ std::pair<std::intptr_t, std::intptr_t> byte_span(const Tensor& tensor) {
   return {begin, end};
 }
 
-}  // namespace
-
-Split split_at(const Dims& shape, int axis) {
-  Split split{.axis = axis < 0 ? axis : axis - shape.rank()};
-  const int middle = shape.rank() + split.axis;
-  for (int i = 0; i < shape.rank(); ++i) {
-    (i < middle ? split.outer : i == middle ? split.extent : split.inner) *= shape[i];
-  }
-  return split;
+// Most axes are taken whole, and need no division.
+bool divides(std::int64_t size, std::int64_t count) {
+  return size == count || (size < count && count % size == 0);
 }
+
+}  // namespace
 
 bool is_collapsed(const Dims& part, const Dims& whole, int axis) {
   if (whole.rank() + axis < 0) return false;
@@ -36,27 +32,26 @@ bool is_collapsed(const Dims& part, const Dims& whole, int axis) {
 }
 
 std::optional<Tensor> reshaped(const Tensor& tensor, const Dims& shape) {
-  Tensor view = tensor;
-  view.shape = view.strides = shape;
+  Dims strides = shape;
   const bool is_empty = elements_of(shape) == 0;
   // `left` evenly spaced entries, `stride` apart, have been taken from the source and not yet used.
   std::int64_t left = 1;
   std::int64_t stride = 1;
   int source_axis = tensor.rank();
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-    while (!is_empty && left % shape[axis] != 0) {
+    while (!is_empty && !divides(shape[axis], left)) {
       const std::int64_t size = tensor.shape[--source_axis];
       if (size == 1) continue;
       if (left == 1) stride = tensor.strides[source_axis];
       if (tensor.strides[source_axis] != stride * left) return std::nullopt;
       left *= size;
     }
-    view.strides[axis] = stride;
+    strides[axis] = stride;
     stride *= shape[axis];
-    if (!is_empty) left /= shape[axis];
+    if (!is_empty) left = left == shape[axis] ? 1 : left / shape[axis];
   }
-  if (width_of(view.strides) != 1) return std::nullopt;
-  return view;
+  if (width_of(strides) != 1) return std::nullopt;
+  return Tensor{tensor.data, tensor.dtype, tensor.device, shape, strides, tensor.owner};
 }
 
 bool may_overlap(const Tensor& first, const Tensor& second) {

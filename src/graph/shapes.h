@@ -1,6 +1,7 @@
 // Shapes, read from the last axis so that nothing depends on T or on a host's leading axes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -30,7 +31,14 @@ struct Split {
   int axis = -1;
 };
 
-Split split_at(const Dims& shape, int axis);
+inline Split split_at(const Dims& shape, int axis) {
+  if (axis >= 0) axis -= shape.rank();
+  Split split{.extent = size_at(shape, axis), .axis = axis};
+  const int middle = shape.rank() + axis;
+  for (int i = 0; i < middle; ++i) split.outer *= shape[i];
+  for (int i = std::max(middle + 1, 0); i < shape.rank(); ++i) split.inner *= shape[i];
+  return split;
+}
 
 // Whether `part` is `whole` with size 1 on the negative `axis`.
 bool is_collapsed(const Dims& part, const Dims& whole, int axis);

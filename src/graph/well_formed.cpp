@@ -159,6 +159,7 @@ std::string label(std::span<const Node> nodes, int index) {
 }
 
 std::vector<int> check_and_count_readers(std::span<const Node> nodes) {
+  if (nodes.size() > kMaxNodes) fail("nodes: expected at most {}, got {}", kMaxNodes, nodes.size());
   std::vector<int> readers(nodes.size());
   for (int index = 0; index < std::ssize(nodes); ++index) {
     check_edges(nodes, index);
