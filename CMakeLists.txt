@@ -3,6 +3,7 @@ project(moefuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOEFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(MOEFUSE_BUILD_PYTHON "Build the Python package" OFF)
+set(MOEFUSE_LLAMA_SOURCE "" CACHE PATH "Build the plug-in for the llama.cpp in this folder")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -45,4 +46,8 @@ if(MOEFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(tests/install)
+endif()
+
+if(MOEFUSE_LLAMA_SOURCE)
+  add_subdirectory(integrations/llama.cpp)
 endif()

@@ -13,9 +13,13 @@ TEST_PACKAGES := clang
 # Each release of clang-format lays code out a little differently.
 LINT_PACKAGES := clang-format-14 clang-tidy libomp-dev
 
-SOURCE_FOLDERS := $(wildcard bench cli examples include python src tests)
+SOURCE_FOLDERS := $(wildcard bench cli examples include integrations python src tests)
 sources = $(shell find $(SOURCE_FOLDERS) -name '*.$(1)')
 CXX_FILES = $(foreach suffix,h cpp cuh cu metal,$(call sources,$(suffix)))
+# These include ggml's headers, so it is `make test-llama` that runs clang-tidy on them.
+GGML_FILES = $(filter-out %/recording.cpp,$(wildcard bench/cpu/*.cpp integrations/*/*.cpp tests/llama/*.cpp))
+tidy = printf '%s\n' $(1) | xargs -P $(JOBS) -n 1 \
+  clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
 
 # Runs a command with the built package and PyPI's NVRTC. Naming the library makes the tests that
 # compile kernels fail, and not skip, if it cannot be loaded.
@@ -23,7 +27,7 @@ FIND_NVRTC := import os, moefuse; print(os.environ["MOEFUSE_NVRTC"])
 RUN := nvrtc=$$(PYTHONPATH=python $(PYTHON) -c '$(FIND_NVRTC)') && MOEFUSE_NVRTC=$$nvrtc \
   MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" PYTHONPATH="$(CURDIR)/build/python"
 
-.PHONY: build demo test test-full record-fusions bench-gpu lint format configure build-packages \
+.PHONY: build demo test test-full test-neon record-fusions bench-gpu lint format configure build-packages \
   lint-tools
 .NOTPARALLEL:
 
@@ -43,6 +47,18 @@ test test-full: build $(VENV)/.installed-test
 	$(RUN) ctest $(CTEST_OPTIONS)
 	$(RUN) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
 
+test-full: test-llama test-neon
+
+test-neon: $(VENV)/.installed-build
+	@tools/apt-install.sh g++-aarch64-linux-gnu qemu-user
+	test -d build-neon/libraries/usr || tools/arm64-libraries.sh build-neon/libraries \
+	  libfmt-dev libfmt9 libgmock-dev libgtest-dev libhwy-dev libhwy1
+	cmake --preset neon >/dev/null
+	cmake --build build-neon --parallel $(JOBS) --target gguf_tests numerics_tests
+	ctest --test-dir build-neon/tests/gguf --parallel $(JOBS) --output-on-failure --no-tests=error
+	ctest --test-dir build-neon/tests/numerics --parallel $(JOBS) --output-on-failure \
+	  --no-tests=error -E '^([^.]*/)?Full|cuda'
+
 record-fusions: build $(VENV)/.installed-test
 	$(RUN) $(PYTHON) tests/python/fusion_table.py
 
@@ -54,8 +70,7 @@ lint: configure lint-tools
 	@echo clang-format
 	@clang-format-14 --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy
-	@printf '%s\n' $(call sources,cpp) | xargs -P $(JOBS) -n 1 \
-	  clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+	@$(call tidy,$(filter-out $(GGML_FILES),$(call sources,cpp)))
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy $(wildcard python bench examples)
@@ -67,7 +82,9 @@ format: lint-tools
 
 configure: $(VENV)/.installed-build
 	@cmake --list-presets >/dev/null 2>&1 || $(PIP_INSTALL) 'cmake>=3.24'
-	cmake --preset dev -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
+	cmake --preset dev -U 'MOEFUSE_LLAMA_*' -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
+
+include integrations/llama.cpp/targets.mk
 
 build-packages:
 	@tools/apt-install.sh $(BUILD_PACKAGES)

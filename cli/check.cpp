@@ -12,8 +12,8 @@
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/same_bits.h"
-#include "cli/threads.h"
 #include "core/fail.h"
+#include "cpu/threads.h"
 #include "reference/compare.h"
 
 namespace moefuse::cli {
@@ -110,12 +110,12 @@ std::vector<Setting> gpu_settings() {
 }
 
 std::vector<Setting> cpu_settings() {
-  const int usual = thread_count();
+  const int usual = cpu::thread_count();
   std::vector<Setting> settings;
   for (const int threads : {usual, usual / 2, usual + 1}) {
-    if (threads == 0 || (!kHasThreads && threads != usual)) continue;
+    if (threads == 0 || (!cpu::kHasThreads && threads != usual)) continue;
     settings.push_back({.name = fmt::format("threads {}", threads),
-                        .apply = [threads] { set_thread_count(threads); },
+                        .apply = [threads] { cpu::set_thread_count(threads); },
                         .batch_sizes_only = threads != usual});
   }
   return settings;

@@ -9,9 +9,9 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/file.h"
 #include "checkpoint/presets.h"
-#include "cli/threads.h"
 #include "core/fail.h"
 #include "cpu/backend.h"
+#include "cpu/threads.h"
 #include "cuda/backend.h"
 #include "cuda/device.h"
 
@@ -19,7 +19,7 @@ namespace moefuse::cli {
 namespace {
 
 Placement on_cpu(std::optional<std::string> why_not_gpu) {
-  const int threads = thread_count();
+  const int threads = cpu::thread_count();
   return {.description = fmt::format("{}, {} thread{}", cpu::instruction_set(), threads,
                                      threads == 1 ? "" : "s"),
           .why_not_gpu = std::move(why_not_gpu)};

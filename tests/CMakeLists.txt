@@ -10,6 +10,6 @@ function(moefuse_add_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
 endfunction()
 
-foreach(folder support core numerics cuda checkpoint cli graph metal)
+foreach(folder support core numerics cuda checkpoint cli graph metal gguf)
   add_subdirectory(${folder})
 endforeach()

@@ -78,11 +78,12 @@ struct Activation {
 /// The experts' weights are borrowed: an update in place takes effect on the next call.
 ///
 /// F32, F16 and BF16 weights may be `transposed()` views. FP8 and 4-bit weights have scales, and a
-/// 4-bit tensor's last axis is half as long as is written here.
+/// 4-bit tensor's last axis is half as long as is written here. A GGUF tensor's last axis counts
+/// blocks, which hold their own scales.
 struct ExpertsSpec {
-  /// [E, 2I, H], gate rows first. [E, I, H] if the activation has no gate.
+  /// [E, 2I, H], gate rows first. [E, I, H] if the activation has no gate, or beside `up`.
   Tensor gate_up = {};
-  /// [E, H, I], of the same dtype.
+  /// [E, H, I], of the same dtype. Beside a GGUF format it may be another, or unquantised.
   Tensor down = {};
   Activation activation = {};
   /// Multipliers for blocks of R rows by C columns, in F32, F16, BF16 or E8M0:
@@ -95,7 +96,7 @@ struct ExpertsSpec {
   std::optional<Tensor> gate_up_bias = {};
   /// [E, H], added before the routing weight.
   std::optional<Tensor> down_bias = {};
-  /// Keeps activations at 16 bits or more with quantised weights.
+  /// Keeps activations at 16 bits or more with quantised weights. GGUF formats refuse it.
   bool precise = false;
   /// Gate and up rows alternate, gate first, and so do their biases and their scales, which must
   /// then be for single rows or for all.
@@ -104,6 +105,11 @@ struct ExpertsSpec {
   bool weight_on_input = false;
   /// This many ids, from E on, stand for experts that return their input.
   int identity_experts = 0;
+  /// [E, I, H]: the up rows, where they are a tensor of their own, as in GGUF files. `gate_up` and
+  /// its bias then have the gate's rows alone. For formats that need no scale tensor.
+  std::optional<Tensor> up = {};
+  /// [E, I], beside `up`.
+  std::optional<Tensor> up_bias = {};
 
   /// E, which leaves out the identity experts.
   int num_experts() const { return static_cast<int>(gate_up.shape[0]); }

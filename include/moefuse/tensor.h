@@ -23,15 +23,30 @@ enum class DType : std::uint8_t {
   kF4E2M1x2,
   /// Two integers in a byte, the low nibble first, each stored as `value + 8`.
   kI4x2,
+  /// GGUF's formats. An element is a whole block of weights, with its scales.
+  kGgufQ8_0,
+  kGgufQ4_0,
+  kGgufQ4_K,
+  kGgufQ5_K,
+  kGgufQ6_K,
+  kGgufMxfp4,
 };
+
+constexpr bool is_gguf(DType dtype) {
+  return dtype >= DType::kGgufQ8_0 && dtype <= DType::kGgufMxfp4;
+}
 
 /// Bytes in one element.
 std::int64_t size_of(DType dtype);
 /// Values in one element. Shapes and strides count elements.
 constexpr int values_per_element(DType dtype) {
+  if (dtype == DType::kGgufQ4_K || dtype == DType::kGgufQ5_K || dtype == DType::kGgufQ6_K) {
+    return 256;
+  }
+  if (is_gguf(dtype)) return 32;
   return dtype == DType::kF4E2M1x2 || dtype == DType::kI4x2 ? 2 : 1;
 }
-/// PyTorch's name for the type, such as "bfloat16".
+/// PyTorch's name for the type, such as "bfloat16", or GGUF's, such as "gguf_q4_k".
 std::string to_string(DType dtype);
 
 enum class DeviceKind : std::uint8_t { kCpu, kCuda };

@@ -73,7 +73,8 @@ const Argument& Argument::has_rows() const {
     fail("{}: expected stride 1 on the last axis, got strides {}; pass a contiguous copy", name,
          to_string(tensor.strides));
   }
-  const auto element = static_cast<std::uintptr_t>(size_of(tensor.dtype));
+  const auto element =
+      static_cast<std::uintptr_t>(is_gguf(tensor.dtype) ? 1 : size_of(tensor.dtype));
   if ((reinterpret_cast<std::uintptr_t>(tensor.data) & (element - 1)) != 0) {
     fail("{}: expected {} data aligned to {} bytes, got address {}", name, to_string(tensor.dtype),
          element, tensor.data);

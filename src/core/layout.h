@@ -27,7 +27,7 @@ std::optional<ScaleBlock> down_block(const ExpertsSpec& spec);
 
 // The matrices that lie one after the other in an expert's `gate_up`, each with its own blocks.
 inline int gate_up_parts(const ExpertsSpec& spec) {
-  return spec.activation.has_gate() && !spec.interleaved ? 2 : 1;
+  return spec.activation.has_gate() && !spec.interleaved && !spec.up ? 2 : 1;
 }
 
 }  // namespace moefuse

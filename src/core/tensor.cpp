@@ -19,15 +19,21 @@ struct DTypeInfo {
 };
 
 // In the order of `DType`.
-constexpr std::array<DTypeInfo, 9> kDTypes = {{{"float32", 4},
-                                               {"float16", 2},
-                                               {"bfloat16", 2},
-                                               {"float8_e4m3fn", 1},
-                                               {"int32", 4},
-                                               {"int64", 8},
-                                               {"float8_e8m0fnu", 1},
-                                               {"float4_e2m1fn_x2", 1},
-                                               {"int4_x2", 1}}};
+constexpr std::array<DTypeInfo, 15> kDTypes = {{{"float32", 4},
+                                                {"float16", 2},
+                                                {"bfloat16", 2},
+                                                {"float8_e4m3fn", 1},
+                                                {"int32", 4},
+                                                {"int64", 8},
+                                                {"float8_e8m0fnu", 1},
+                                                {"float4_e2m1fn_x2", 1},
+                                                {"int4_x2", 1},
+                                                {"gguf_q8_0", 34},
+                                                {"gguf_q4_0", 18},
+                                                {"gguf_q4_k", 144},
+                                                {"gguf_q5_k", 176},
+                                                {"gguf_q6_k", 210},
+                                                {"gguf_mxfp4", 17}}};
 
 const DTypeInfo& info(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)); }
 

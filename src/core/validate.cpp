@@ -17,8 +17,10 @@ constexpr std::int64_t kWidthMultiple = 32;
 // Far above any model's, and low enough that sums of widths fit an int.
 constexpr std::int64_t kMaxWidth = 1 << 20;
 
-constexpr std::array kWeightTypes = {DType::kF32,    DType::kF16,      DType::kBF16,
-                                     DType::kF8E4M3, DType::kF4E2M1x2, DType::kI4x2};
+constexpr std::array kWeightTypes = {DType::kF32,      DType::kF16,      DType::kBF16,
+                                     DType::kF8E4M3,   DType::kF4E2M1x2, DType::kI4x2,
+                                     DType::kGgufQ8_0, DType::kGgufQ4_0, DType::kGgufQ4_K,
+                                     DType::kGgufQ5_K, DType::kGgufQ6_K, DType::kGgufMxfp4};
 constexpr std::array kScaleTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E8M0};
 
 void check_range(std::string_view name, int value, int most, std::string_view limit) {
@@ -65,6 +67,13 @@ void check_width(const Argument& weights, std::string_view letter, std::int64_t 
 
 bool is_quantised(DType dtype) { return std::ranges::count(kFloatTypes, dtype) == 0; }
 
+bool needs_scales(DType dtype) { return is_quantised(dtype) && !is_gguf(dtype); }
+
+// The name of a last axis of `width` values.
+std::string packed_axis(std::string_view width, int packing) {
+  return packing == 1 ? std::string(width) : fmt::format("{}/{}", width, packing);
+}
+
 void check_storage(const Argument& weights) {
   const bool turn = is_transposed(weights.tensor) && !is_quantised(weights.tensor.dtype);
   Argument{weights.name, turn ? weights.tensor.transposed() : weights.tensor}.has_rows();
@@ -75,7 +84,7 @@ void check_scale(const Argument& weights, const std::optional<Tensor>& scale,
                  const std::optional<ScaleBlock>& block, std::string_view axes) {
   const std::string name = fmt::format("{}_scale", weights.name);
   const DType format = weights.tensor.dtype;
-  if (!is_quantised(format)) {
+  if (!needs_scales(format)) {
     if (!scale) return;
     fail("{}: expected none with {} weights, got shape {}", name, to_string(format),
          to_string(scale->shape));
@@ -127,26 +136,64 @@ void check_activation(const Activation& activation, const std::string& prefix) {
   }
 }
 
-void check_matrices(const Argument& gate_up, const Argument& down, bool has_gate) {
-  gate_up.has_rank(3, has_gate ? "[E, 2I, H]" : "[E, I, H]").has_dtype(kWeightTypes);
+void check_down(const Argument& down, const Argument& gate_up, std::int64_t hidden,
+                std::int64_t inner) {
+  const DType first = gate_up.tensor.dtype;
+  const DType own = down.tensor.dtype;
+  const auto mixes = [](DType dtype) { return is_gguf(dtype) || !is_quantised(dtype); };
+  const bool may_differ = (is_gguf(first) || is_gguf(own)) && mixes(first) && mixes(own);
+  if (!may_differ) down.has_dtype_of(gate_up);
+  const int packing = values_per_element(own);
+  if (inner % packing != 0) {
+    fail("{}: expected I to be whole blocks of {} for {} weights, got {}", down.name, packing,
+         to_string(own), inner);
+  }
+  down.has_shape({gate_up.tensor.shape[0], hidden, inner / packing},
+                 fmt::format("[E, H, {}]", packed_axis("I", packing)))
+      .is_on_device_of(gate_up);
+  check_storage(down);
+}
+
+void check_matrices(const Argument& gate_up, const Argument& down, bool has_both) {
+  gate_up.has_rank(3, has_both ? "[E, 2I, H]" : "[E, I, H]").has_dtype(kWeightTypes);
   check_storage(gate_up);
   const Dims& shape = gate_up.tensor.shape;
   if (shape[0] < 1 || shape[0] > kMaxExperts) {
     fail("{}: expected 1 to {} experts, got shape {}", gate_up.name, kMaxExperts, to_string(shape));
   }
-  if (has_gate && shape[1] % 2 != 0) {
+  if (has_both && shape[1] % 2 != 0) {
     fail("{}: expected shape [E, 2I, H], with as many up rows as gate rows, got {}", gate_up.name,
          to_string(shape));
   }
   const int packing = values_per_element(gate_up.tensor.dtype);
-  const std::int64_t inner = has_gate ? shape[1] / 2 : shape[1];
+  const std::int64_t inner = has_both ? shape[1] / 2 : shape[1];
   const std::int64_t hidden = shape[2] * packing;
   check_width(gate_up, "H", hidden);
   check_width(gate_up, "I", inner);
-  down.has_shape({shape[0], hidden, inner / packing}, packing == 1 ? "[E, H, I]" : "[E, H, I/2]")
-      .has_dtype_of(gate_up)
-      .is_on_device_of(gate_up);
-  check_storage(down);
+  check_down(down, gate_up, hidden, inner);
+}
+
+void check_up(const ExpertsSpec& spec, const Argument& gate, const std::string& prefix) {
+  const std::string name = prefix + "up";
+  if (!spec.up) {
+    if (spec.up_bias) fail("{0}_bias: expected {0} to go with it, got none", name);
+    return;
+  }
+  if (!spec.activation.has_gate() || spec.interleaved) {
+    fail("{}: expected none with {}", name,
+         spec.interleaved ? "interleaved rows" : "an activation that has no gate");
+  }
+  if (needs_scales(gate.tensor.dtype)) {
+    fail("{}: expected {} up rows in {}, right after each expert's gate rows", name,
+         to_string(gate.tensor.dtype), gate.name);
+  }
+  const Argument up{name, *spec.up};
+  up.has_dtype_of(gate).has_shape(gate.tensor.shape, "of the gate").is_on_device_of(gate);
+  check_storage(up);
+  if (spec.up_bias) {
+    check_floats({name + "_bias", *spec.up_bias}, {spec.num_experts(), spec.expert_width()},
+                 "[E, I]", up);
+  }
 }
 
 // `prefix` tells the shared expert's arguments from the routed experts'.
@@ -156,20 +203,25 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
   const Argument gate_up{gate_up_name, spec.gate_up};
   const Argument down{down_name, spec.down};
   const bool has_gate = spec.activation.has_gate();
+  const bool has_both = has_gate && !spec.up;
 
   check_activation(spec.activation, prefix);
   if (spec.interleaved && !has_gate) {
     fail("{}interleaved: expected an activation with a gate, got {}", prefix,
          to_string(spec.activation.kind));
   }
-  check_matrices(gate_up, down, has_gate);
+  check_matrices(gate_up, down, has_both);
+  check_up(spec, gate_up, prefix);
+  if (spec.precise && (is_gguf(spec.gate_up.dtype) || is_gguf(spec.down.dtype))) {
+    fail("{}precise: not implemented for GGUF formats, whose activations have 8 bits", prefix);
+  }
   check_scale(gate_up, spec.gate_up_scale, gate_up_block(spec), gate_up_scale_axes(spec));
   check_scale(down, spec.down_scale, down_block(spec),
               "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 128 or all rows");
   const int experts = spec.num_experts();
   if (spec.gate_up_bias) {
     check_floats({gate_up_name + "_bias", *spec.gate_up_bias}, {experts, spec.gate_up.shape[1]},
-                 has_gate ? "[E, 2I]" : "[E, I]", gate_up);
+                 has_both ? "[E, 2I]" : "[E, I]", gate_up);
   }
   if (spec.down_bias) {
     check_floats({down_name + "_bias", *spec.down_bias}, {experts, spec.hidden_width()}, "[E, H]",
@@ -184,9 +236,12 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
 void check_shared(const ExpertsSpec& shared, const ExpertsSpec& routed) {
   check_experts(shared, "shared.");
   const int packing = values_per_element(shared.gate_up.dtype);
+  if (routed.hidden_width() % packing != 0) {
+    fail("shared.gate_up: expected H = {}, got {}", routed.hidden_width(), shared.hidden_width());
+  }
   Argument{"shared.gate_up", shared.gate_up}
       .has_shape({1, shared.gate_up.shape[1], routed.hidden_width() / packing},
-                 packing == 1 ? "[1, 2I, H]" : "[1, 2I, H/2]")
+                 fmt::format("[1, 2I, {}]", packed_axis("H", packing)))
       .is_on_device_of({"gate_up", routed.gate_up});
   if (shared.identity_experts != 0) {
     fail("shared.identity_experts: expected 0, got {}", shared.identity_experts);
@@ -238,6 +293,8 @@ void check_has_data(const ExpertsSpec& spec, const std::string& prefix) {
   check_has_data(prefix + "down_scale", spec.down_scale);
   check_has_data(prefix + "gate_up_bias", spec.gate_up_bias);
   check_has_data(prefix + "down_bias", spec.down_bias);
+  check_has_data(prefix + "up", spec.up);
+  check_has_data(prefix + "up_bias", spec.up_bias);
 }
 
 void check_hidden_states(const Argument& x, const ExpertsSpec& spec) {

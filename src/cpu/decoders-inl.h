@@ -19,35 +19,14 @@
 
 #include "cpu/gemm.h"
 #include "cpu/rows.h"
+#include "cpu/vectors-inl.h"
 #include "math/formats.h"
 #include "moefuse/spec.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Floats = hn::CappedTag<float, kLineFloats>;
-using Vector = hn::Vec<Floats>;
-template <typename Lane>
-using LanesOf = hn::Rebind<Lane, Floats>;
-using Words = LanesOf<std::uint32_t>;
-
-constexpr std::int64_t kLanes = hn::MaxLanes(Floats());
 constexpr std::int64_t kLongestRun = kScaleBlock;
-
-HWY_INLINE Vector widen_f16(hn::Vec<LanesOf<std::uint16_t>> codes) {
-#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
-  // Highway's emulation reads infinity and NaN as large numbers.
-  HWY_ALIGN std::array<std::uint16_t, kLanes> narrow;
-  HWY_ALIGN std::array<float, kLanes> wide;
-  hn::Store(codes, LanesOf<std::uint16_t>(), narrow.data());
-  for (int i = 0; i < kLanes; ++i) wide[i] = math::f16_to_float(narrow[i]);
-  return hn::Load(Floats(), wide.data());
-#else
-  return hn::PromoteTo(Floats(), hn::BitCast(LanesOf<hwy::float16_t>(), codes));
-#endif
-}
 
 inline constexpr std::array<float, 256> kE8M0Values = [] {
   std::array<float, 256> values{};

@@ -3,19 +3,34 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/activation.h"
 #include "cpu/gemm.h"
 #include "cpu/parallel.h"
-#include "math/activation.h"
 
 namespace moefuse::cpu {
 namespace {
 
-// The columns that one task writes. Tasks are small, so that one token, or one crowded expert,
-// keeps every thread busy, and span whole cache lines, so that no two threads write to one.
-constexpr std::int64_t kUpColumns = 48;
-constexpr std::int64_t kDownColumns = 96;
-static_assert(kUpColumns % kPanelRows == 0 && kUpColumns % kLineFloats == 0);
-static_assert(kDownColumns % kPanelRows == 0 && kDownColumns % kLineFloats == 0);
+// A task writes some columns of one batch: whole panels, groups and cache lines.
+constexpr std::int64_t kNarrowestTask = 96;
+constexpr std::int64_t kWidestTask = 4 * kNarrowestTask;
+static_assert(kNarrowestTask % kPanelRows == 0 && kNarrowestTask % kGroupSize == 0);
+// What a thread keeps on its stack between the first projection and the activation.
+constexpr std::int64_t kStagedFloats = 2 * kMaxInputs * kNarrowestTask;
+
+// Calls `body(batch, first_column, columns)`. Wide tasks read long streams, which memory serves
+// faster, but one token or one crowded expert must still keep every thread busy.
+template <typename Body>
+void for_each_task(std::int64_t batches, std::int64_t width, const Body& body) {
+  constexpr std::int64_t kTasksForThread = 16;
+  std::int64_t columns = kWidestTask;
+  while (columns > kNarrowestTask && batches * width < columns * kTasksForThread * thread_count())
+    columns /= 2;
+  const std::int64_t tasks = ceil_div(width, columns);
+  parallel_sweep(batches * tasks, [&](std::int64_t task) {
+    const std::int64_t first = task % tasks * columns;
+    body(task / tasks, first, std::min(columns, width - first));
+  });
+}
 
 // The up rows, and their scales, start in the middle of an expert's entry.
 enum class Part : std::uint8_t { kFromStart, kFromMiddle };
@@ -47,60 +62,54 @@ Weights weights_of(const Tensor& matrices, const std::optional<Tensor>& scales,
 void add_bias(const std::optional<Tensor>& biases, int expert, std::int64_t first_column,
               const Rows& rows) {
   if (!biases) return;
-  std::array<float, std::max(2 * kUpColumns, kDownColumns)> bias;
+  std::array<float, 2 * kWidestTask> bias;
   load_row(*biases, expert, first_column, std::span(bias).first(rows.width));
   for (std::int64_t row = 0; row < rows.count; ++row) {
     for (std::int64_t i = 0; i < rows.width; ++i) rows[row][i] += bias[i];
   }
 }
 
-// Gate and up values lie `step` apart.
-void activate(const Activation& activation, const float* gates, const float* ups, std::size_t step,
-              std::span<float> hidden) {
-  const auto apply = [&](const auto& function) {
-    for (std::size_t i = 0; i < hidden.size(); ++i)
-      hidden[i] = function(gates[i * step], ups[i * step]);
-  };
-  const math::ActivationParams params = {activation.alpha, activation.up_bias,
-                                         activation.clamp.has_value(),
-                                         activation.clamp.value_or(0.0F), activation.clamp_after};
-  const float gate_cap = activation.gate_cap.value_or(0.0F);
-  const float up_cap = activation.up_cap.value_or(0.0F);
-  switch (activation.kind) {
-    case ActivationKind::kSwiGlu:
-      return apply([&](float gate, float up) { return math::activate(gate, up, params); });
-    case ActivationKind::kGeGlu:
-      return apply([](float gate, float up) { return math::gelu(gate) * up; });
-    case ActivationKind::kGeGluTanh:
-      return apply([](float gate, float up) { return math::gelu_tanh(gate) * up; });
-    case ActivationKind::kRelu2:
-      return apply([](float /*gate*/, float up) { return math::relu_squared(up); });
-    case ActivationKind::kSitu:
-      return apply([&](float gate, float up) { return math::situ(gate, up, gate_cap, up_cap); });
-  }
+// How many groups a row has at 8 bits, or 0 if its projection takes FP32.
+std::int64_t input_groups(const ExpertsSpec& spec) {
+  return is_gguf(spec.gate_up.dtype) ? spec.hidden_width() / kGroupSize : 0;
+}
+
+std::int64_t hidden_groups(const ExpertsSpec& spec) {
+  return is_gguf(spec.down.dtype) ? spec.expert_width() / kGroupSize : 0;
 }
 
 }  // namespace
 
 std::int64_t ExpertPass::bytes_per_slot(const ExpertsSpec& spec) {
-  const std::int64_t floats = 4 * kLineFloats + spec.hidden_width() + spec.expert_width();
-  return floats * std::int64_t{sizeof(float)};
+  const std::int64_t floats =
+      4 * kLineFloats + spec.hidden_width() + (is_gguf(spec.down.dtype) ? 0 : spec.expert_width());
+  const std::int64_t groups = input_groups(spec) + hidden_groups(spec);
+  return floats * std::int64_t{sizeof(float)} + groups * std::int64_t{sizeof(Int8Group)};
 }
 
 void ExpertPass::run(const ExpertsSpec& spec, const Rows& x, std::span<const Slot> slots) {
   slots_ = slots;
   slots_per_token_ = std::ssize(slots) / x.count;
   group_by_expert(spec, x);
-  hidden_ = hidden_store_.take(std::ssize(input_of_row_), spec.expert_width());
-  outputs_ = output_store_.take(std::ssize(input_of_row_), spec.hidden_width());
+  const std::int64_t rows = std::ssize(input_of_row_);
+  hidden_ = hidden_store_.take(is_gguf(spec.down.dtype) ? 0 : rows, spec.expert_width());
+  outputs_ = output_store_.take(rows, spec.hidden_width());
+  int8_inputs_.reset(rows, input_groups(spec));
+  int8_hidden_.reset(rows, hidden_groups(spec));
 
-  const std::int64_t up_tasks = ceil_div(hidden_.width, kUpColumns);
-  parallel_for(std::ssize(batches_) * up_tasks, 1, [&](std::int64_t task) {
-    project_up(spec, batches_[task / up_tasks], task % up_tasks * kUpColumns);
+  if (is_gguf(spec.gate_up.dtype)) {
+    parallel_for(std::ssize(batches_), 1,
+                 [&](std::int64_t i) { quantise_inputs(batches_[i], x.width); });
+  }
+  for_each_task(std::ssize(batches_), hidden_.width, [&](auto batch, auto first, auto columns) {
+    const std::int64_t step =
+        2 * columns * batches_[batch].size <= kStagedFloats ? columns : kNarrowestTask;
+    for (std::int64_t done = 0; done < columns; done += step) {
+      project_up(spec, batches_[batch], first + done, std::min(step, columns - done));
+    }
   });
-  const std::int64_t down_tasks = ceil_div(outputs_.width, kDownColumns);
-  parallel_for(std::ssize(batches_) * down_tasks, 1, [&](std::int64_t task) {
-    project_down(spec, batches_[task / down_tasks], task % down_tasks * kDownColumns);
+  for_each_task(std::ssize(batches_), outputs_.width, [&](auto batch, auto first, auto columns) {
+    project_down(spec, batches_[batch], first, columns);
   });
   parallel_for(outputs_.count - first_identity_row_, kTokenGrain, [&](std::int64_t i) {
     const std::int64_t row = first_identity_row_ + i;
@@ -145,46 +154,71 @@ void ExpertPass::group_by_expert(const ExpertsSpec& spec, const Rows& x) {
   }
 }
 
-void ExpertPass::project_up(const ExpertsSpec& spec, const Batch& batch,
-                            std::int64_t first_column) const {
-  const std::int64_t columns = std::min(kUpColumns, hidden_.width - first_column);
-  const auto inputs = std::span(input_of_row_).subspan(batch.first, batch.size);
+void ExpertPass::quantise_inputs(const Batch& batch, std::int64_t width) {
+  const Int8Batch groups = int8_inputs_.batch(batch.first, batch.size);
+  for (std::int64_t row = 0; row < batch.size; ++row) {
+    quantise({input_of_row_[batch.first + row], static_cast<std::size_t>(width)}, groups, row, 0);
+  }
+}
+
+void ExpertPass::project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column,
+                            std::int64_t columns) {
   // A token's row holds its gate and up values, in halves or interleaved as the weights are.
-  constexpr std::int64_t kStride = 2 * kUpColumns;
-  std::array<float, kMaxInputs * kStride> storage;
+  const std::int64_t stride = 2 * columns;
+  alignas(64) std::array<float, kStagedFloats> storage;
   const std::int64_t step = spec.interleaved ? 2 : 1;
-  const auto project = [&](Part part, std::int64_t first_bias, float* out) {
-    const Rows rows{out, batch.size, step * columns, kStride};
-    multiply({weights_of(spec.gate_up, spec.gate_up_scale, gate_up_block(spec), batch.expert, part),
-              step * first_column, rows.width, inputs, out, kStride});
+  const auto project = [&](const Tensor& matrices, const std::optional<Tensor>& biases, Part part,
+                           float* out) {
+    const Rows rows{out, batch.size, step * columns, stride};
+    const Weights weights =
+        weights_of(matrices, spec.gate_up_scale, gate_up_block(spec), batch.expert, part);
+    if (is_gguf(weights.dtype)) {
+      multiply_int8(weights, step * first_column, int8_inputs_.batch(batch.first, batch.size),
+                    rows);
+    } else {
+      multiply({weights, step * first_column, rows.width,
+                std::span(input_of_row_).subspan(batch.first, batch.size), out, stride});
+    }
     // The product is linear, so the input's weight can wait until now.
     for (std::int64_t row = 0; spec.weight_on_input && row < rows.count; ++row) {
       for (float& value : rows[row]) value *= weight_of_row_[batch.first + row];
     }
-    add_bias(spec.gate_up_bias, batch.expert, first_bias + step * first_column, rows);
+    const std::int64_t first_bias = part == Part::kFromMiddle ? hidden_.width : 0;
+    add_bias(biases, batch.expert, first_bias + step * first_column, rows);
   };
-  project(Part::kFromStart, 0, storage.data());
-  std::int64_t first_up = step - 1;
-  if (gate_up_parts(spec) == 2) {
-    first_up = kUpColumns;
-    project(Part::kFromMiddle, hidden_.width, &storage[first_up]);
+  project(spec.gate_up, spec.gate_up_bias, Part::kFromStart, storage.data());
+  const std::int64_t first_up = spec.up || gate_up_parts(spec) == 2 ? columns : step - 1;
+  if (spec.up) {
+    project(*spec.up, spec.up_bias, Part::kFromStart, &storage[first_up]);
+  } else if (gate_up_parts(spec) == 2) {
+    project(spec.gate_up, spec.gate_up_bias, Part::kFromMiddle, &storage[first_up]);
   }
   for (std::int64_t row = 0; row < batch.size; ++row) {
-    const float* values = &storage[row * kStride];
-    activate(spec.activation, values, values + first_up, step,
-             hidden_[batch.first + row].subspan(first_column, columns));
+    const float* values = &storage[row * stride];
+    std::array<float, kWidestTask> unrounded;
+    const bool is_rounded = is_gguf(spec.down.dtype);
+    const std::span<float> hidden = is_rounded
+                                        ? std::span(unrounded).first(columns)
+                                        : hidden_[batch.first + row].subspan(first_column, columns);
+    activate_row(spec.activation, values, values + first_up, step, hidden);
+    if (is_rounded)
+      quantise(hidden, int8_hidden_.batch(batch.first, batch.size), row, first_column);
   }
 }
 
 void ExpertPass::project_down(const ExpertsSpec& spec, const Batch& batch,
-                              std::int64_t first_column) const {
-  std::array<const float*, kMaxInputs> inputs;
-  for (std::int64_t row = 0; row < batch.size; ++row)
-    inputs[row] = hidden_[batch.first + row].data();
-  const Rows out{&outputs_[batch.first][first_column], batch.size,
-                 std::min(kDownColumns, outputs_.width - first_column), outputs_.stride};
-  multiply({weights_of(spec.down, spec.down_scale, down_block(spec), batch.expert), first_column,
-            out.width, std::span(inputs).first(batch.size), out.data, out.stride});
+                              std::int64_t first_column, std::int64_t columns) {
+  const Weights weights = weights_of(spec.down, spec.down_scale, down_block(spec), batch.expert);
+  const Rows out{&outputs_[batch.first][first_column], batch.size, columns, outputs_.stride};
+  if (is_gguf(weights.dtype)) {
+    multiply_int8(weights, first_column, int8_hidden_.batch(batch.first, batch.size), out);
+  } else {
+    std::array<const float*, kMaxInputs> inputs;
+    for (std::int64_t row = 0; row < batch.size; ++row)
+      inputs[row] = hidden_[batch.first + row].data();
+    multiply({weights, first_column, out.width, std::span(inputs).first(batch.size), out.data,
+              out.stride});
+  }
   add_bias(spec.down_bias, batch.expert, first_column, out);
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/int8.h"
 #include "cpu/router.h"
 #include "cpu/rows.h"
 #include "moefuse/spec.h"
@@ -31,8 +32,11 @@ class ExpertPass {
   };
 
   void group_by_expert(const ExpertsSpec& spec, const Rows& x);
-  void project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column) const;
-  void project_down(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column) const;
+  void quantise_inputs(const Batch& batch, std::int64_t width);
+  void project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column,
+                  std::int64_t columns);
+  void project_down(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column,
+                    std::int64_t columns);
 
   std::span<const Slot> slots_;
   std::int64_t slots_per_token_ = 0;
@@ -47,6 +51,9 @@ class ExpertPass {
   Rows outputs_;
   RowStore hidden_store_;
   RowStore output_store_;
+  // What projections in GGUF formats read in place of the inputs and of `hidden_`.
+  Int8Store int8_inputs_;
+  Int8Store int8_hidden_;
 };
 
 }  // namespace moefuse::cpu

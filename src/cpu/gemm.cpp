@@ -9,10 +9,8 @@
 
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
+#include "cpu/targets.h"
 
-// Leaves AVX2, AVX-512, NEON and the portable fallback. Tiles need vectors of a known size.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
@@ -31,32 +29,21 @@ constexpr int kTileRows = kHas32Registers ? 4 : 3;
 constexpr int kTileInputs = kHas32Registers ? 6 : 4;
 // A panel and a tile's inputs fit a 32 KB cache.
 constexpr std::int64_t kPanelColumns = 3 * kLongestRun;
-// How many cache lines ahead of its use a stream of weights is asked for.
+// How many vectors of columns ahead of their use transposed weights are asked for.
 constexpr std::int64_t kStreamLead = 16;
 static_assert(kPanelRows % kTileRows == 0 && kSmallScaleBlock % kLanes == 0);
 
-template <int kInputs>
-using TileSums = std::array<std::array<Vector, kTileRows>, kInputs>;
+template <int kInputs, std::size_t kRows = kTileRows>
+using TileSums = std::array<std::array<Vector, kRows>, kInputs>;
 
-// Calls `body.operator()<count>()`, for a count from 1 to `kMost`.
-template <int kMost, typename Body>
-HWY_INLINE void with_constant(std::int64_t count, const Body& body) {
-  if (count == kMost) {
-    body.template operator()<kMost>();
-  } else if constexpr (kMost > 1) {
-    with_constant<kMost - 1>(count, body);
-  }
-}
-
-template <int kInputs>
-HWY_INLINE void add_products(const std::array<Vector, kTileRows>& weights,
-                             const float* const* inputs, std::int64_t column,
-                             TileSums<kInputs>& sums) {
+template <int kInputs, std::size_t kRows>
+HWY_INLINE void add_products(const std::array<Vector, kRows>& weights, const float* const* inputs,
+                             std::int64_t column, TileSums<kInputs, kRows>& sums) {
 #pragma GCC unroll 8
   for (int i = 0; i < kInputs; ++i) {
     const Vector input = hn::Load(Floats(), inputs[i] + column);
 #pragma GCC unroll 8
-    for (int r = 0; r < kTileRows; ++r) sums[i][r] = hn::MulAdd(weights[r], input, sums[i][r]);
+    for (std::size_t r = 0; r < kRows; ++r) sums[i][r] = hn::MulAdd(weights[r], input, sums[i][r]);
   }
 }
 
@@ -83,37 +70,34 @@ HWY_INLINE void prefetch(const Decoder& decoder, std::int64_t first, std::int64_
 
 // With few inputs memory is the limit, and weights go from there straight to registers. A tile's
 // rows are `spacing` apart, so that each continues the stream of the tile before: single rows are
-// too short for prefetching to get up to speed.
-template <typename Decoder, int kInputs>
+// too short for the hardware's prefetcher, and prefetch instructions only slow it down.
+template <typename Decoder, int kInputs, int kRows>
 HWY_NOINLINE void stream_tile(const Product& product, std::int64_t first, std::int64_t spacing) {
   const Weights& weights = product.weights;
   std::array<const float*, kInputs> inputs;
   std::copy_n(product.inputs.begin(), kInputs, inputs.begin());
-  std::array<Decoder, kTileRows> decoders;
-  TileSums<kInputs> sums;
-  for (int r = 0; r < kTileRows; ++r) {
+  std::array<Decoder, kRows> decoders;
+  TileSums<kInputs, kRows> sums;
+  for (int r = 0; r < kRows; ++r) {
     decoders[r].start_row(weights, source_row(product, first + r * spacing));
     for (int i = 0; i < kInputs; ++i) sums[i][r] = hn::Zero(Floats());
   }
   const std::int64_t length = Decoder::run_length(weights);
   for (std::int64_t run = 0; run < weights.columns; run += length) {
 #pragma GCC unroll 8
-    for (int r = 0; r < kTileRows; ++r) {
-      decoders[r].start_run(weights, run);
-      prefetch(decoders[r], run + kStreamLead * Decoder::kColumnsInLine, length);
-    }
+    for (int r = 0; r < kRows; ++r) decoders[r].start_run(weights, run);
     const std::int64_t end = std::min(run + length, weights.columns);
     for (std::int64_t column = run; column < end; column += kLanes) {
-      std::array<Vector, kTileRows> decoded;
+      std::array<Vector, kRows> decoded;
 #pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) decoded[r] = decoders[r](column);
+      for (int r = 0; r < kRows; ++r) decoded[r] = decoders[r](column);
       add_products<kInputs>(decoded, inputs.data(), column, sums);
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kInputs; ++i) {
 #pragma GCC unroll 8
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       const std::int64_t n = first + r * spacing;
       if (n < product.num_rows) product.out[i * product.out_stride + n] = total(sums[i][r]);
     }
@@ -225,8 +209,11 @@ void multiply_as(const Product& product) {
     return;
   }
   with_constant<kTileInputs>(std::ssize(product.inputs), [&]<int kInputs>() {
-    const std::int64_t tiles = ceil_div(product.num_rows, kTileRows);
-    for (std::int64_t n = 0; n < tiles; ++n) stream_tile<Decoder, kInputs>(product, n, tiles);
+    // More streams keep more of memory busy.
+    constexpr int kRows = kInputs == 1 ? 6 : kInputs == 2 ? 4 : kTileRows;
+    const std::int64_t tiles = ceil_div(product.num_rows, kRows);
+    for (std::int64_t n = 0; n < tiles; ++n)
+      stream_tile<Decoder, kInputs, kRows>(product, n, tiles);
   });
 }
 

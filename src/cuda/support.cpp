@@ -47,6 +47,10 @@ Reason check_weights(const std::string& name, const Tensor& weights,
 }
 
 Reason check_experts(const ExpertsSpec& experts, const std::string& prefix) {
+  for (const DType format : {experts.gate_up.dtype, experts.down.dtype}) {
+    if (is_gguf(format)) return first_used(prefix, {{to_string(format) + " weights", true}});
+  }
+  if (experts.up) return first_used(prefix, {{"up apart from gate_up", true}});
   if (experts.activation.kind != ActivationKind::kSwiGlu) {
     return fmt::format("{}activation: expected swiglu on the GPU, got {}", prefix,
                        to_string(experts.activation.kind));

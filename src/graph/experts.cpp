@@ -91,7 +91,8 @@ std::optional<Projection> parse_projection(Match& match, int at, const Roles& ro
                   Rule::kEdge, at, "the bias of the expert that was multiplied");
     match.read(roles.bias, match.source(bias->table_edge), {shape[0], shape[1]});
   }
-  return Projection{at, weights.ids, shape[0], shape[1], shape[2]};
+  const int packing = values_per_element(match.node(weights.table_edge).value.dtype);
+  return Projection{at, weights.ids, shape[0], shape[1], shape[2] * packing};
 }
 
 // The hidden states, which every slot of a token must get.

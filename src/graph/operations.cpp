@@ -17,8 +17,8 @@ namespace {
 constexpr std::string_view kHalvesApart =
     "gate_up: expected each expert's up rows right after its gate rows, got two separate tensors";
 
-// The library takes one tensor for both projections, and borrows it. Two tensors will do where they
-// are the halves of one. Returns false where they are not.
+// Weights with scales, and any on a GPU, must be one tensor for both projections. Two tensors will
+// do where they are the halves of one. Returns false where they are not.
 bool join(const std::optional<Tensor>& gate, const std::optional<Tensor>& up,
           std::optional<Tensor>& both) {
   if (!gate && !up) return true;
@@ -55,8 +55,16 @@ std::optional<LayerSpec> spec_of(const Group& group) {
       (join(group.find("gate"), group.find("up"), gate_up) &&
        join(group.find("gate_scale"), group.find("up_scale"), spec.experts.gate_up_scale) &&
        join(group.find("gate_bias"), group.find("up_bias"), spec.experts.gate_up_bias));
-  if (!is_joined) return std::nullopt;
-  spec.experts.gate_up = *gate_up;
+  if (is_joined) {
+    spec.experts.gate_up = *gate_up;
+    return spec;
+  }
+  const bool has_scales = group.find("gate_scale") || group.find("up_scale");
+  if (has_scales || spec.experts.down.device.kind != DeviceKind::kCpu) return std::nullopt;
+  spec.experts.gate_up = group.find("gate").value();
+  spec.experts.gate_up_bias = group.find("gate_bias");
+  spec.experts.up = group.find("up");
+  spec.experts.up_bias = group.find("up_bias");
   return spec;
 }
 

@@ -78,8 +78,10 @@ bool shapes_fit(std::span<const Node> nodes, const Node& node) {
   const auto input = [&](std::size_t i) -> const Dims& {
     return i < node.inputs.size() ? nodes[node.inputs[i]].value.shape : own;
   };
-  const auto is_product = [&](const Dims& matrix, std::int64_t depth, std::int64_t rows) {
-    return width_of(matrix) == depth && elements_of(own) == rows * size_at(matrix, -2);
+  const auto is_product = [&](std::size_t weights, std::int64_t depth, std::int64_t rows) {
+    const Tensor& matrix = nodes[node.inputs[weights]].value;
+    return width_of(matrix.shape) * values_per_element(matrix.dtype) == depth &&
+           elements_of(own) == rows * size_at(matrix.shape, -2);
   };
   switch (node.op) {
     case Op::kInput:
@@ -103,12 +105,12 @@ bool shapes_fit(std::span<const Node> nodes, const Node& node) {
     case Op::kScatter:
       return fits_along_axis(node, input(0), input(1));
     case Op::kLinear:
-      return is_product(input(1), width_of(input(0)), split_at(input(0), -1).outer);
+      return is_product(1, width_of(input(0)), split_at(input(0), -1).outer);
     case Op::kMatVec:
-      return is_product(input(0), size_at(input(1), -2), size_at(input(0), -3)) &&
+      return is_product(0, size_at(input(1), -2), size_at(input(0), -3)) &&
              size_at(input(1), -3) == size_at(input(0), -3) && width_of(input(1)) == 1;
     case Op::kMatMulId:
-      return is_product(input(0), width_of(input(1)), elements_of(input(2)));
+      return is_product(0, width_of(input(1)), elements_of(input(2)));
     case Op::kAddId:
       return own == input(0) && elements_of(own) == elements_of(input(2)) * width_of(input(1));
     default:

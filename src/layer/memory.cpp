@@ -115,6 +115,8 @@ ExpertsSpec ExpertsSpec::to(Device target) const {
   move_to(target, moved.down_scale);
   move_to(target, moved.gate_up_bias);
   move_to(target, moved.down_bias);
+  move_to(target, moved.up);
+  move_to(target, moved.up_bias);
   return moved;
 }
 

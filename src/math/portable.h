@@ -82,7 +82,22 @@ MOEFUSE_INLINE float from_bits(uint32_t bits) { return std::bit_cast<float>(bits
 MOEFUSE_INLINE float exp(float x) { return std::exp(x); }
 MOEFUSE_INLINE float sqrt(float x) { return std::sqrt(x); }
 MOEFUSE_INLINE float divide(float dividend, float divisor) { return dividend / divisor; }
-MOEFUSE_INLINE float quick_sigmoid(float x) { return 1.0F / (1.0F + std::exp(-x)); }
+
+// 1 / (1 + exp(-x)) with no call and no branch, so that a loop over it becomes vector code: about
+// 3e-7 relative, and 0 below x = -88.4.
+MOEFUSE_INLINE float quick_sigmoid(float x) {
+  // Adding this leaves a number's nearest integer in the low bits of the sum.
+  constexpr float kAnchor = 0x1.8p23F;
+  const float capped = x < -89.0F ? 89.0F : -x;
+  const float t = capped < -87.0F ? -87.0F : capped;
+  const float anchored = t * 1.44269504F + kAnchor;
+  const float n = anchored - kAnchor;
+  // exp(t) = 2^n exp(r). The first part of log(2) is short enough for an exact product.
+  const float r = t - n * 0.693359375F + n * 2.12194440e-4F;
+  const float tail = 1.0F / 6 + r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720)));
+  const float series = 1.0F + r * (1.0F + r * (0.5F + r * tail));
+  return 1.0F / (1.0F + series * from_bits((bits_of(anchored) + 127) << 23));
+}
 
 #endif
 

@@ -1,4 +1,5 @@
-// How activations become FP8: each token's values, in groups of 128, share one FP32 scale.
+// How activations become 8 bits: a group of one token's values shares one FP32 scale. Groups have
+// 128 values in FP8, and 32 as integers.
 #pragma once
 
 #include "math/portable.h"
@@ -6,6 +7,7 @@
 namespace moefuse::math {
 
 constexpr float kFp8Max = 448.0F;
+constexpr float kInt8Max = 127.0F;
 // Keeps a group's scale and its inverse finite and normal, however small the values.
 constexpr float kSmallestGroupMax = 1e-30F;
 

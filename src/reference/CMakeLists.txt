@@ -1,1 +1,2 @@
-target_sources(moefuse PRIVATE compare.cpp experts.cpp numbers.cpp route_cases.cpp routing.cpp)
+target_sources(moefuse PRIVATE
+  compare.cpp experts.cpp gguf.cpp numbers.cpp route_cases.cpp routing.cpp)

@@ -30,8 +30,8 @@ struct Verdict {
   std::optional<std::string> failure;
 };
 
-// `quantised` is the oracle's result with `Activations::kFp8`, for a back end that has 8-bit
-// activations. The bounds over the batch apply from 64 tokens up.
+// `quantised` is the oracle's result with the 8-bit `Activations` of a back end that has
+// them. The bounds over the batch apply from 64 tokens up.
 Verdict judge(const Values& result, const Values& exact, const std::optional<Values>& quantised);
 
 }  // namespace moefuse::reference

@@ -61,6 +61,20 @@ void quantise(Values& x) {
   }
 }
 
+// What a projection with these weights gets in place of `x`.
+Values input_for(const Tensor& weights, Values x, Activations activations) {
+  constexpr std::size_t kGroup = 32;
+  if (activations != Activations::kInt8 || !is_gguf(weights.dtype)) return x;
+  for (std::size_t i = 0; i < x.values.size(); i += kGroup) {
+    quantise_to_int8(block_of(x.values, i, kGroup));
+  }
+  return x;
+}
+
+bool has_fp8_activations(const ExpertsSpec& spec, Activations activations) {
+  return activations == Activations::kFp8 && spec.gate_up.dtype == DType::kF8E4M3;
+}
+
 double swiglu(double gate, double up, const Activation& activation) {
   const double bound = activation.clamp.value_or(INFINITY);
   const auto swish = [&](double g) { return g / (1 + std::exp(-activation.alpha * g)); };
@@ -100,7 +114,8 @@ std::optional<Tensor> part_of(const std::optional<Tensor>& tensor, int expert, i
   return (*tensor)[expert].slice(0, part * size, (part + 1) * size);
 }
 
-Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, bool quantised) {
+Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, Activations activations) {
+  const bool quantised = has_fp8_activations(spec, activations);
   const int parts = gate_up_parts(spec);
   const auto project = [&](int part) {
     const std::int64_t rows = spec.gate_up.shape[1] / parts;
@@ -109,7 +124,8 @@ Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, bool qua
                   part_of(spec.gate_up_scale, expert, part, parts), gate_up_block(spec));
   };
   const Values gate = project(0);
-  const Values up = parts == 2 ? project(1) : gate;
+  Values up = parts == 2 ? project(1) : gate;
+  if (spec.up) up = linear(x, (*spec.up)[expert], part_of(spec.up_bias, expert));
   Values hidden(x.rows, spec.expert_width());
   for (std::size_t i = 0; i < hidden.values.size(); ++i) {
     hidden.values[i] = spec.interleaved
@@ -117,8 +133,9 @@ Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, bool qua
                            : activate(gate.values[i], up.values[i], spec.activation);
   }
   if (quantised) quantise(hidden);
-  Values y = linear(hidden, spec.down[expert], part_of(spec.down_bias, expert),
-                    part_of(spec.down_scale, expert), down_block(spec));
+  Values y =
+      linear(input_for(spec.down, hidden, activations), spec.down[expert],
+             part_of(spec.down_bias, expert), part_of(spec.down_scale, expert), down_block(spec));
   if (quantised) {
     for (double& value : y.values) value = round_to_bf16(value);
   }
@@ -149,9 +166,8 @@ Values logits(const LayerSpec& spec, const Values& x) {
 
 Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const Values& weights,
                Activations activations) {
-  const bool quantised = activations == Activations::kFp8 && spec.gate_up.dtype == DType::kF8E4M3;
-  Values input = x;
-  if (quantised) quantise(input);
+  Values input = input_for(spec.gate_up, x, activations);
+  if (has_fp8_activations(spec, activations)) quantise(input);
 
   Values out(x.rows, x.columns);
   const int count = spec.num_experts() + spec.identity_experts;
@@ -167,7 +183,7 @@ Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const V
         gathered(i, h) = weight * (is_identity ? x : input)(uses[i].token, h);
       }
     }
-    const Values y = is_identity ? gathered : run_expert(spec, expert, gathered, quantised);
+    const Values y = is_identity ? gathered : run_expert(spec, expert, gathered, activations);
     for (std::int64_t i = 0; i < y.rows; ++i) {
       const double weight = spec.weight_on_input ? 1 : uses[i].weight;
       for (std::int64_t h = 0; h < y.columns; ++h) out(uses[i].token, h) += weight * y(i, h);

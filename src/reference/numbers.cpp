@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/fail.h"
+#include "reference/gguf.h"
 #include "reference/reference.h"
 
 namespace moefuse::reference {
@@ -105,6 +106,7 @@ Matrix<T> shaped_like(const Tensor& tensor) {
 }  // namespace
 
 void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values) {
+  if (is_gguf(tensor.dtype)) return read_gguf_row(tensor, row, values);
   switch (tensor.dtype) {
     case DType::kF32:
       return decode<float>(tensor, row, values, [](float value) { return value; });
@@ -127,6 +129,10 @@ void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values) 
   }
 }
 
+double f16_value(std::uint16_t code) { return value_of<kF16>(code); }
+
+double e2m1_value(unsigned code) { return value_of<kE2M1>(code); }
+
 double round_to_bf16(double value) {
   const double rounded = round_to(kBF16, value);
   return std::abs(rounded) >= 0x1p128 ? rounded * kInfinity : rounded;
@@ -144,6 +150,16 @@ void quantise_group(std::span<double> group) {
   const double multiplier = static_cast<float>(kLargestE4M3 / largest);
   for (double& value : group) {
     value = round_to_e4m3(static_cast<float>(value * multiplier)) * largest / kLargestE4M3;
+  }
+}
+
+void quantise_to_int8(std::span<double> group) {
+  double largest = 1e-30;
+  for (const double value : group) largest = std::max(largest, std::abs(value));
+  // FP32 for the same reason.
+  const double multiplier = static_cast<float>(127 / largest);
+  for (double& value : group) {
+    value = std::nearbyint(static_cast<float>(value * multiplier)) * largest / 127;
   }
 }
 

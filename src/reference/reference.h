@@ -56,6 +56,9 @@ enum class Activations : std::uint8_t {
   // in groups of 128 with the scale max(|group|, 1e-30) / 448, and each expert's output to BF16.
   // Experts whose weights are not FP8 stay exact.
   kFp8,
+  // Rounds where the CPU does: the input of each projection whose weights are in a GGUF format, to
+  // integers from -127 to 127, in groups of 32 with the scale max(|group|, 1e-30) / 127.
+  kInt8,
 };
 
 Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const Values& weights,

@@ -181,12 +181,6 @@ const std::vector<Breach> kBreaches = {
      Rule::kOverlap, "routing activation reduce"},
     {"QuantisedWeights", layer, [](Builder& g) { g["matrices"].is_opaque = true; },
      Rule::kUnsupported, "routing activation reduce"},
-    {"GateAndUpApart", split_layer,
-     [](Builder& g) {
-       const int gate = g.find("scale") + 2;
-       g.nodes[gate].value = random_normal(DType::kF32, g.shape(gate), 1, 0.1);
-     },
-     Rule::kUnsupported, "routing activation reduce"},
 };
 
 class Legality : public testing::TestWithParam<Breach> {};
@@ -262,6 +256,15 @@ TEST(Planner, WhatTheGpuCannotRunFallsApartIntoSmallerGroups) {
   for (const graph::NearMiss& miss : plan.declined) {
     EXPECT_EQ(miss.reason, "gate_up: expected float8_e4m3fn weights on the GPU, got float32");
   }
+}
+
+TEST(Planner, GateAndUpMayLieApartOnTheCpu) {
+  Builder graph = split_layer();
+  const int gate = graph.find("scale") + 2;
+  graph.nodes[gate].value = random_normal(DType::kF32, graph.shape(gate), 1, 0.1);
+  const Plan plan = make_plan(graph.nodes);
+  ASSERT_EQ(patterns_of(plan), "layer");
+  expect_the_unfused_result(graph, plan, {graph.find("out")});
 }
 
 TEST(Planner, AnUnknownOpIsNotFused) {

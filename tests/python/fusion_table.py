@@ -78,13 +78,16 @@ def measure(family, mode):
     return rows, compiled, block(x)
 
 
-def recorded():
+def recorded(of_llama_cpp=False):
+    """llama.cpp's rows belong to tests/llama."""
     with TABLE.open(newline="") as file:
-        return list(csv.reader(file))[1:]
+        rows = list(csv.reader(file))[1:]
+    return [row for row in rows if row[0].startswith("llama.cpp/") == of_llama_cpp]
 
 
 if __name__ == "__main__":
     table = [row for family in FAMILIES for mode in MODES for row in measure(family, mode)[0]]
+    table += recorded(of_llama_cpp=True)
     with TABLE.open("w", newline="") as file:
         header = ["family", "mode", "pattern", "fused", "declined"]
         csv.writer(file, lineterminator="\n").writerows([header, *table])

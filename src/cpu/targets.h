@@ -1,0 +1,6 @@
+// The instruction sets that kernels are compiled for. It comes before any of Highway's headers.
+#pragma once
+
+// Leaves AVX2, AVX-512, NEON and the portable fallback. Tiles need vectors of a known size.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
