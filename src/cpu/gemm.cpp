@@ -112,18 +112,43 @@ struct Panel {
   std::array<std::array<Vector, kPanelRows>, kMaxInputs> sums;
 };
 
+// The first inputs' tile, which also fills its rows of the panel. Its arithmetic hides the wait for
+// the weights.
 template <typename Decoder>
-void decode_panel_row(const Weights& weights, std::int64_t row, Panel& panel, int panel_row) {
-  const std::int64_t first = panel.first_column;
-  float* decoded = panel.weights[panel_row].data();
-  auto decoder = decoder_of<Decoder>(weights, row);
+HWY_NOINLINE void decoding_tile(const Product& product, std::int64_t first, Panel& panel,
+                                int first_row) {
+  const Weights& weights = product.weights;
+  const std::int64_t first_column = panel.first_column;
+  const std::int64_t last_column = first_column + panel.columns;
+  std::array<const float*, kTileInputs> inputs;
+  std::copy_n(product.inputs.begin(), kTileInputs, inputs.begin());
+  std::array<Decoder, kTileRows> decoders;
+  TileSums<kTileInputs> sums;
+#pragma GCC unroll 8
+  for (int r = 0; r < kTileRows; ++r) {
+    decoders[r].start_row(weights, source_row(product, first + first_row + r));
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileInputs; ++i) sums[i][r] = panel.sums[i][first_row + r];
+  }
   const std::int64_t length = Decoder::run_length(weights);
-  for (std::int64_t run = 0; run < panel.columns; run += length) {
-    decoder.start_run(weights, first + run);
-    const std::int64_t end = std::min(run + length, panel.columns);
+  for (std::int64_t run = first_column; run < last_column; run += length) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) decoders[r].start_run(weights, run);
+    const std::int64_t end = std::min(run + length, last_column);
     for (std::int64_t column = run; column < end; column += kLanes) {
-      hn::Store(decoder(first + column), Floats(), decoded + column);
+      std::array<Vector, kTileRows> decoded;
+#pragma GCC unroll 8
+      for (int r = 0; r < kTileRows; ++r) {
+        decoded[r] = decoders[r](column);
+        hn::Store(decoded[r], Floats(), &panel.weights[first_row + r][column - first_column]);
+      }
+      add_products<kTileInputs>(decoded, inputs.data(), column, sums);
     }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kTileInputs; ++i) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) panel.sums[i][first_row + r] = sums[i][r];
   }
 }
 
@@ -153,39 +178,32 @@ HWY_NOINLINE void panel_tile(Panel& panel, int first_row, const float* const* al
   }
 }
 
-// Asks for up to `count` columns of one tile's rows in the panel that comes after `panel`.
-template <typename Decoder>
-HWY_INLINE void prefetch_next_panel(const Product& product, const Panel& panel, std::int64_t first,
-                                    std::int64_t offset, std::int64_t count) {
-  const Weights& weights = product.weights;
-  std::int64_t column = panel.first_column + kPanelColumns;
-  if (column >= weights.columns) {
-    column = 0;
-    first += kPanelRows;
-  }
-  count = std::min({count, kPanelColumns - offset, weights.columns - column - offset});
-  for (int r = 0; r < kTileRows; ++r) {
-    prefetch(decoder_of<Decoder>(weights, source_row(product, first + r)), column + offset, count);
-  }
-}
-
 template <typename Decoder>
 void multiply_panel(const Product& product, std::int64_t first) {
   const Weights& weights = product.weights;
   const int num_inputs = static_cast<int>(product.inputs.size());
-  // Each tile asks for a share of the next panel, so that memory works while the tiles do.
-  const std::int64_t share = 32 * ceil_div(kPanelColumns / 32, ceil_div(num_inputs, kTileInputs));
+  // Each tile asks for a share of the next rows, so that memory works while the tiles do. It takes
+  // them to follow each other, as they nearly always do.
+  const auto next = decoder_of<Decoder>(weights, product.first_row + first + kPanelRows);
+  const std::int64_t ahead = kPanelRows * weights.columns;
+  const std::int64_t tiles = ceil_div(weights.columns, kPanelColumns) *
+                             ceil_div(num_inputs, kTileInputs) * (kPanelRows / kTileRows);
+  const std::int64_t share =
+      ceil_div(ahead, tiles * Decoder::kColumnsInLine) * Decoder::kColumnsInLine;
+  std::int64_t asked = 0;
   Panel panel;
   for (int i = 0; i < num_inputs; ++i) panel.sums[i].fill(hn::Zero(Floats()));
   for (std::int64_t column = 0; column < weights.columns; column += kPanelColumns) {
     panel.first_column = column;
     panel.columns = std::min(kPanelColumns, weights.columns - column);
-    for (int r = 0; r < kPanelRows; ++r) {
-      decode_panel_row<Decoder>(weights, source_row(product, first + r), panel, r);
-    }
     for (int i = 0; i < num_inputs; i += kTileInputs) {
       for (int r = 0; r < kPanelRows; r += kTileRows) {
-        prefetch_next_panel<Decoder>(product, panel, first + r, i / kTileInputs * share, share);
+        prefetch(next, asked, std::min(share, ahead - asked));
+        asked += share;
+        if (i == 0) {
+          decoding_tile<Decoder>(product, first, panel, r);
+          continue;
+        }
         with_constant<kTileInputs>(std::min(kTileInputs, num_inputs - i), [&]<int kInputs>() {
           panel_tile<kInputs>(panel, r, product.inputs.data(), i);
         });

@@ -26,6 +26,8 @@ constexpr int kLineBytes = 64;
 // A tile's eight partial sums hide the latency of the products, and leave registers for the rest.
 constexpr int kTileVectors = 2;
 constexpr int kTileInputs = 4;
+// The widest block.
+constexpr int kPanelColumns = 256;
 constexpr int kMostStreamedInputs = 3;
 
 // Compared as integers, so that NaN is the largest and reaches the scale.
@@ -87,8 +89,9 @@ HWY_INLINE Tile<IntVector, kInputs, kVectors> dot(const Decoded* runs, const Int
 
 // `sums` has `kVectors` for each input.
 template <int kInputs, int kVectors, typename Decoded>
-HWY_INLINE void add_runs(const Decoded* runs, const Int8Group* inputs, int column, Vector* sums) {
-  const int first = Decoded::kColumns == kGroupSize ? 0 : column % kGroupSize;
+HWY_INLINE void add_runs(const Decoded* runs, const Int8Group* inputs, std::int64_t column,
+                         Vector* sums) {
+  const int first = Decoded::kColumns == kGroupSize ? 0 : static_cast<int>(column % kGroupSize);
   const auto products = dot<kInputs, kVectors>(runs, inputs, first);
 #pragma GCC unroll 4
   for (int i = 0; i < kInputs; ++i) {
@@ -131,37 +134,58 @@ HWY_NOINLINE void stream_rows(ByteRows rows, std::int64_t blocks, const Int8Grou
   }
 }
 
-// With many inputs arithmetic is the limit, and a block of adjacent rows is decoded once for all.
+template <typename Decoded>
+HWY_NOINLINE void add_to_all(const Decoded* runs, Int8Batch inputs, std::int64_t column,
+                             Vector* sums) {
+  const Int8Group* groups = inputs.at_column(column);
+  std::int64_t i = 0;
+  for (; i + kTileInputs <= inputs.rows; i += kTileInputs) {
+    // Hides that the runs stay the same, or GCC tries to hold them in registers and spills the
+    // sums.
+    asm volatile("" : "+r"(runs));
+    add_runs<kTileInputs, kTileVectors>(runs, groups + i, column, sums + i * kTileVectors);
+  }
+  asm volatile("" : "+r"(runs));
+  with_constant<kTileInputs - 1>(
+      inputs.rows - i, [&]<int kInputs>() __attribute__((always_inline)) {
+        add_runs<kInputs, kTileVectors>(runs, groups + i, column, sums + i * kTileVectors);
+      });
+}
+
+// An assignment would go through the stack and a string instruction.
+template <typename Decoded>
+HWY_INLINE void copy_run(const Decoded& from, Decoded& to) {
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < from.codes.size(); ++i) to.codes[i].raw = from.codes[i].raw;
+  to.scale.raw = from.scale.raw;
+  to.offset.raw = from.offset.raw;
+}
+
+// With many inputs arithmetic is the limit, and a panel of adjacent rows is decoded once for all.
 template <typename Format>
-HWY_NOINLINE void multiply_rows(ByteRows rows, std::int64_t blocks, Int8Batch inputs,
+HWY_NOINLINE void multiply_rows(ByteRows rows, std::int64_t width, Int8Batch inputs,
                                 const Rows& out, std::int64_t n) {
   using Decoded = typename Format::Decoded;
-  constexpr int kRuns = Format::kColumns / Decoded::kColumns;
-  constexpr int kRunBytes = ceil_div(kTileVectors * kLanes * Format::kBytes, kRuns);
-  std::array<std::array<Decoded, kTileVectors>, kRuns> panel;
+  constexpr int kRunBytes =
+      kTileVectors * kLanes * Format::kBytes * Decoded::kColumns / Format::kColumns;
+  std::array<std::array<Decoded, kTileVectors>, kPanelColumns / Decoded::kColumns> panel;
   std::array<Vector, kMaxInputs * kTileVectors> sums;
   std::fill_n(sums.begin(), inputs.rows * kTileVectors, hn::Zero(Floats()));
   // Each run asks for its share of the next rows, so that memory works while the tiles do.
   const std::uint8_t* ahead = rows.first + kTileVectors * kLanes * rows.stride;
-  for (std::int64_t block = 0; block < blocks; ++block, rows.first += Format::kBytes) {
-    for (int v = 0; v < kTileVectors; ++v) {
-      const auto keep = [&](const Decoded& run, int column) __attribute__((always_inline)) {
-        panel[column / Decoded::kColumns][v] = run;
-      };
-      Format::decode({rows.first + v * kLanes * rows.stride, rows.stride}, keep);
-    }
-    for (int run = 0; run < kRuns; ++run, ahead += kRunBytes) {
-      for (int i = 0; i < kRunBytes; i += kLineBytes) __builtin_prefetch(ahead + i, 0, 2);
-      const int column = run * Decoded::kColumns;
-      const Int8Group* groups = inputs.at_column(block * Format::kColumns + column);
-      for (std::int64_t i = 0; i < inputs.rows; i += kTileInputs) {
-        with_constant<kTileInputs>(
-            std::min<std::int64_t>(kTileInputs, inputs.rows - i), [&]<int kInputs>() __attribute__((
-                                                                      always_inline)) {
-              add_runs<kInputs, kTileVectors>(panel[run].data(), groups + i, column,
-                                              &sums[i * kTileVectors]);
-            });
+  for (std::int64_t first = 0; first < width; first += kPanelColumns) {
+    const int columns = static_cast<int>(std::min<std::int64_t>(kPanelColumns, width - first));
+    for (int done = 0; done < columns; done += Format::kColumns, rows.first += Format::kBytes) {
+      for (int v = 0; v < kTileVectors; ++v) {
+        const auto keep = [&](const Decoded& run, int column) __attribute__((always_inline)) {
+          copy_run(run, panel[(done + column) / Decoded::kColumns][v]);
+        };
+        Format::decode({rows.first + v * kLanes * rows.stride, rows.stride}, keep);
       }
+    }
+    for (int run = 0; run < columns / Decoded::kColumns; ++run, ahead += kRunBytes) {
+      for (int i = 0; i < kRunBytes; i += kLineBytes) __builtin_prefetch(ahead + i, 0, 2);
+      add_to_all(panel[run].data(), inputs, first + run * Decoded::kColumns, sums.data());
     }
   }
   for (std::int64_t i = 0; i < inputs.rows; ++i) {
@@ -178,7 +202,7 @@ void multiply_as(const Weights& weights, std::int64_t first_row, const Int8Batch
   const auto* first = static_cast<const std::uint8_t*>(weights.data) + first_row * stride;
   if (inputs.rows > kMostStreamedInputs) {
     for (std::int64_t n = 0; n < out.width; n += kTileVectors * kLanes) {
-      multiply_rows<Format>({first + n * stride, stride}, blocks, inputs, out, n);
+      multiply_rows<Format>({first + n * stride, stride}, weights.columns, inputs, out, n);
     }
     return;
   }
