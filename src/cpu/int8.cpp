@@ -28,7 +28,7 @@ constexpr int kTileVectors = 2;
 constexpr int kTileInputs = 4;
 // The widest block.
 constexpr int kPanelColumns = 256;
-constexpr int kMostStreamedInputs = 3;
+constexpr int kMostStreamedInputs = 4;
 
 // Compared as integers, so that NaN is the largest and reaches the scale.
 HWY_INLINE float largest_magnitude(const float* values) {
