@@ -101,7 +101,7 @@ constexpr int kSignedCodes = 128;
 
 // `add_products` adds each lane's four codes times four inputs, which are from -127 to 127, to a
 // `Partial` sum. That is exact for `words_in_partial` calls. Highway has no operation for this.
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
 using Partial = hn::Repartition<std::int16_t, Words>;
 
@@ -156,7 +156,7 @@ HWY_INLINE IntVector widen(IntVector sums) { return sums; }
 
 template <int kLargestCode>
 HWY_INLINE IntVector add_products(IntVector sums, WordVector codes, WordVector inputs) {
-#if HWY_TARGET == HWY_NEON && HWY_ARCH_ARM_A64
+#if HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
   const int8x16_t a = vreinterpretq_s8_u32(codes.raw);
   const int8x16_t b = vreinterpretq_s8_u32(inputs.raw);
 #ifdef __ARM_FEATURE_DOTPROD
