@@ -49,15 +49,18 @@ test test-full: build $(VENV)/.installed-test
 
 test-full: test-llama test-neon
 
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
+# Emulation is about 100 times slower, and the other suites reach every kernel.
+TOO_LARGE_FOR_QEMU := CpuChunks.*:MemoryTest.*:OptionsTest.*:RandomLayerTest.*:SameBitsTest.*
 test-neon: $(VENV)/.installed-build
 	@tools/apt-install.sh g++-aarch64-linux-gnu qemu-user
 	test -d build-neon/libraries/usr || tools/arm64-libraries.sh build-neon/libraries \
 	  libfmt-dev libfmt9 libgmock-dev libgtest-dev libhwy-dev libhwy1
 	cmake --preset neon >/dev/null
 	cmake --build build-neon --parallel $(JOBS) --target gguf_tests numerics_tests
-	ctest --test-dir build-neon/tests/gguf --parallel $(JOBS) --output-on-failure --no-tests=error
-	ctest --test-dir build-neon/tests/numerics --parallel $(JOBS) --output-on-failure \
-	  --no-tests=error -E '^([^.]*/)?Full|cuda'
+	$(QEMU) build-neon/tests/gguf/gguf_tests --gtest_brief=1
+	$(QEMU) build-neon/tests/numerics/numerics_tests --gtest_brief=1 \
+	  --gtest_filter='-*cuda*:Full*:*/Full*:$(TOO_LARGE_FOR_QEMU)'
 
 record-fusions: build $(VENV)/.installed-test
 	$(RUN) $(PYTHON) tests/python/fusion_table.py

@@ -103,8 +103,9 @@ HWY_INLINE void add_runs(const Decoded* runs, const Int8Group* inputs, std::int6
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; ++v) {
       Vector term = hn::Mul(hn::ConvertTo(Floats(), products[i][v]), runs[v].scale);
-      if constexpr (Decoded::kLargestCode != kSignedCodes)
+      if constexpr (Decoded::kLargestCode != kSignedCodes) {
         term = hn::NegMulAdd(runs[v].offset, sum, term);
+      }
       sums[i * kVectors + v] = hn::MulAdd(term, scale, sums[i * kVectors + v]);
     }
   }
@@ -140,8 +141,7 @@ HWY_NOINLINE void add_to_all(const Decoded* runs, Int8Batch inputs, std::int64_t
   const Int8Group* groups = inputs.at_column(column);
   std::int64_t i = 0;
   for (; i + kTileInputs <= inputs.rows; i += kTileInputs) {
-    // Hides that the runs stay the same, or GCC tries to hold them in registers and spills the
-    // sums.
+    // Hides that the runs stay the same, or GCC holds them in registers and spills the sums.
     asm volatile("" : "+r"(runs));
     add_runs<kTileInputs, kTileVectors>(runs, groups + i, column, sums + i * kTileVectors);
   }
@@ -152,13 +152,13 @@ HWY_NOINLINE void add_to_all(const Decoded* runs, Int8Batch inputs, std::int64_t
       });
 }
 
-// An assignment would go through the stack and a string instruction.
+// Assigning the whole would go through the stack and a string instruction.
 template <typename Decoded>
 HWY_INLINE void copy_run(const Decoded& from, Decoded& to) {
 #pragma GCC unroll 8
-  for (std::size_t i = 0; i < from.codes.size(); ++i) to.codes[i].raw = from.codes[i].raw;
-  to.scale.raw = from.scale.raw;
-  to.offset.raw = from.offset.raw;
+  for (std::size_t i = 0; i < from.codes.size(); ++i) to.codes[i] = from.codes[i];
+  to.scale = from.scale;
+  to.offset = from.offset;
 }
 
 // With many inputs arithmetic is the limit, and a panel of adjacent rows is decoded once for all.
@@ -189,8 +189,9 @@ HWY_NOINLINE void multiply_rows(ByteRows rows, std::int64_t width, Int8Batch inp
     }
   }
   for (std::int64_t i = 0; i < inputs.rows; ++i) {
-    for (int v = 0; v < kTileVectors; ++v)
+    for (int v = 0; v < kTileVectors; ++v) {
       hn::StoreU(sums[i * kTileVectors + v], Floats(), &out[i][n + v * kLanes]);
+    }
   }
 }
 
