@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/limits.h"
+#include "cli/progress.h"
 #include "cli/stopwatch.h"
 #include "cuda/device.h"
 
@@ -206,8 +207,9 @@ void bench(const Model& model, const Placement& placement, const BenchOptions& o
 
   std::vector<Measurement> rows;
   for (const std::int64_t tokens : sizes) {
-    rows.push_back(placement.on_gpu() ? measure_on_gpu(layer, tokens)
-                                      : measure_on_cpu(layer, tokens));
+    rows.push_back(with_progress(fmt::format("timing {} tokens", tokens), [&] {
+      return placement.on_gpu() ? measure_on_gpu(layer, tokens) : measure_on_cpu(layer, tokens);
+    }));
     if (!options.json) print_row(rows.back(), limits);
   }
   if (options.json) print_json(model, placement, limits, rows);

@@ -11,6 +11,7 @@
 #include "cli/choice.h"
 #include "cli/commands.h"
 #include "cli/extras.h"
+#include "cli/progress.h"
 #include "cli/same_bits.h"
 #include "core/fail.h"
 #include "cpu/threads.h"
@@ -76,6 +77,7 @@ void check_accuracy(const LayerSpec& host_spec, const Layer& layer, const Tensor
     return;
   }
 
+  std::optional<Progress> progress("evaluating in float64");
   std::optional<reference::Values> quantised;
   if (has_fp8_activations(host_spec.experts, layer.device())) {
     quantised = reference::layer(host_spec, input, ids, Activations::kFp8, router_input);
@@ -83,6 +85,7 @@ void check_accuracy(const LayerSpec& host_spec, const Layer& layer, const Tensor
   const reference::Verdict verdict = reference::judge(
       reference::read_values(gather_rows(output, sample)),
       reference::layer(host_spec, input, ids, Activations::kExact, router_input), quantised);
+  progress.reset();
   fmt::print("  {} of {} tokens met float64, for the choice of experts and the output: {}\n",
              sample.size(), x.shape[0], verdict.failure ? "FAILED" : "ok");
   print_error("float64", verdict.against_exact);
@@ -155,6 +158,7 @@ void check_bits(const LayerSpec& spec, const SameBits& bits, const std::vector<S
     std::string line = fmt::format("  {:<12}", setting.name);
     for (const Trial& trial :
          std::span(trials).first(setting.batch_sizes_only ? sizes.size() : trials.size())) {
+      const Progress progress(fmt::format("{}, {}", setting.name, trial.name));
       const SameBits::Difference difference = trial.run(layer);
       line += fmt::format(" {:>8}", difference ? "FAILED" : "ok");
       if (difference) {
@@ -188,7 +192,7 @@ void check(const Model& model, const Placement& placement, const CheckOptions& o
   for (const std::string& name : options.activations) {
     fmt::print("\nactivation: {}\n", name == kOwnActivation ? "the model's own" : name);
     const Layer layer(with_activation(device_spec, name));
-    const SameBits bits(layer, x);
+    const SameBits bits = with_progress("running", [&] { return SameBits(layer, x); });
     Failures failures;
     check_accuracy(with_activation(host_spec, name), layer, x, bits.first_output(), failures);
     check_bits(layer.spec(), bits, settings, sizes, failures);

@@ -9,6 +9,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/file.h"
 #include "checkpoint/presets.h"
+#include "cli/progress.h"
 #include "core/fail.h"
 #include "cpu/backend.h"
 #include "cpu/threads.h"
@@ -48,6 +49,7 @@ Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)
 }
 
 LayerSpec Model::load(Device device) const {
+  const Progress progress(is_preset() ? "making the weights" : "loading the weights");
   return is_preset() ? checkpoint::make_preset(name_).to(device)
                      : checkpoint::load_layer(name_, layer_, device);
 }

@@ -5,6 +5,7 @@
 #include "checkpoint/stack.h"
 #include "cli/commands.h"
 #include "cli/extras.h"
+#include "cli/progress.h"
 #include "cli/stopwatch.h"
 #include "core/argument.h"
 #include "moefuse/layer.h"
@@ -78,10 +79,12 @@ void run(const Model& model, const Placement& placement, const RunOptions& optio
   const Layer layer(model.load(device));
   const Tensor x = input.rows.to(device);
   const Tensor out = Tensor::empty(x.dtype, x.shape, device);
-  layer.warm(x.dtype);
-  const double seconds = seconds_of([&] {
-    layer(x, out, {}, extras);
-    synchronize(device);
+  const double seconds = with_progress("running", [&] {
+    layer.warm(x.dtype);
+    return seconds_of([&] {
+      layer(x, out, {}, extras);
+      synchronize(device);
+    });
   });
   fmt::print("time    {:.3f} ms for one cold call (bench times warm ones)\n", seconds * 1e3);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/commands.h"
+#include "cli/progress.h"
 #include "cli/stopwatch.h"
 #include "core/fail.h"
 #include "cuda/backend.h"
@@ -26,7 +27,10 @@ void warm(const Model& model, const std::string& input_dtype) {
   }
   const std::vector<cuda::Program> programs = cuda::programs(model.shapes(), input);
   std::vector<cuda::Binary> binaries;
-  const double seconds = seconds_of([&] { binaries = cuda::compile(programs); });
+  const double seconds = seconds_of([&] {
+    const Progress progress("compiling");
+    binaries = cuda::compile(programs);
+  });
 
   fmt::print("model   {}\ncache   {}\n", model.title(), cuda::cache_directory().string());
   for (std::size_t i = 0; i < programs.size(); ++i) {

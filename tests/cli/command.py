@@ -5,13 +5,14 @@ import os
 import subprocess
 
 
-def attempt(*arguments, env=None, **options):
+def attempt(*arguments, env=None, timeout=600, stderr=subprocess.PIPE, **options):
     return subprocess.run(
         [os.environ.get("MOEFUSE_COMMAND", "moefuse"), *map(str, arguments)],
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
         encoding="utf-8",
         env={**os.environ, **(env or {})},
-        timeout=600,
+        timeout=timeout,
         **options,
     )
 

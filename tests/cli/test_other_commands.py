@@ -105,3 +105,13 @@ def test_a_bad_argument_gets_one_line(arguments, status, cause):
 def test_a_dense_layer_is_told_which_are_moe(checkpoint):
     line = error_of("explain", checkpoint.folder, "--layer", 0)
     assert line.endswith("(1), got 0, which is dense")
+
+
+def test_a_terminal_sees_progress_and_is_left_clean(checkpoint):
+    screen, terminal = os.openpty()
+    assert attempt("run", checkpoint.folder, "--device", "cpu", stderr=terminal).returncode == 0
+    os.close(terminal)
+    *shown, erased, rest = os.read(screen, 4096).decode().split("\r")
+    os.close(screen)
+    assert {"loading the weights: 0 s", "running: 0 s"} <= set(shown)
+    assert (erased, rest) == (" " * len(shown[-1]), "")
