@@ -106,6 +106,22 @@ std::int64_t read_shared_width(const Config& config, const Family& family, std::
   return config.option(config.key_among(keys.shared_width), 0);
 }
 
+// Before any shape is worked out from them.
+void check_widths(const Config& config, const Description& description) {
+  const Keys& keys = description.family.keys;
+  const auto check = [&](std::int64_t width, std::string_view key, std::string_view unit = "") {
+    if (width > kMaxWidth) config.refuse(key, fmt::format("at most {}{}", kMaxWidth, unit));
+  };
+  check(description.hidden_width, "hidden_size");
+  check(description.expert_width, config.key_among(keys.expert_width));
+  check(description.latent_width, keys.latent_width);
+  if (keys.shared_width.empty()) {
+    check(description.shared_width, config.key_among(keys.shared_count), " rows in all");
+  } else {
+    check(description.shared_width, config.key_among(keys.shared_width));
+  }
+}
+
 }  // namespace
 
 Description describe(const Config& config, std::optional<int> layer) {
@@ -124,6 +140,7 @@ Description describe(const Config& config, std::optional<int> layer) {
                           .expert_width = width,
                           .latent_width = config.option(keys.latent_width, 0),
                           .shared_width = read_shared_width(config, family, width)};
+  check_widths(config, description);
   if (family.adjust != nullptr) family.adjust(config, description);
   try {
     validate(description.routing);

@@ -14,8 +14,6 @@ namespace moefuse {
 namespace {
 
 constexpr std::int64_t kWidthMultiple = 32;
-// Far above any model's, and low enough that sums of widths fit an int.
-constexpr std::int64_t kMaxWidth = 1 << 20;
 
 constexpr std::array kWeightTypes = {DType::kF32,      DType::kF16,      DType::kBF16,
                                      DType::kF8E4M3,   DType::kF4E2M1x2, DType::kI4x2,

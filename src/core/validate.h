@@ -12,6 +12,9 @@
 
 namespace moefuse {
 
+// Far above any model's, and low enough that sums of widths fit an int.
+inline constexpr std::int64_t kMaxWidth = 1 << 20;
+
 void validate(const Routing& routing);
 void validate(const Activation& activation);
 void validate(const ExpertsSpec& spec);
