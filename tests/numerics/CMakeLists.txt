@@ -7,6 +7,7 @@ moefuse_add_tests(numerics_tests
   formats_test.cpp
   memory_test.cpp
   options_test.cpp
+  property_test.cpp
   reference_test.cpp
   routing_test.cpp
   same_bits_test.cpp)
