@@ -3,6 +3,7 @@ project(moefuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOEFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(MOEFUSE_BUILD_PYTHON "Build the Python package" OFF)
+option(MOEFUSE_SANITIZE "Build with ASan, UBSan and the fuzzers, which needs clang" OFF)
 set(MOEFUSE_LLAMA_SOURCE "" CACHE PATH "Build the plug-in for the llama.cpp in this folder")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -14,6 +15,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/dependencies.cmake)
+
+if(MOEFUSE_SANITIZE)
+  include(cmake/sanitize.cmake)
+endif()
 
 # What every target of ours compiles with. Contraction is off because a multiply and add that the
 # compiler fuses in one loop and not in its remainder would make the bits depend on the batch.
@@ -36,7 +41,11 @@ foreach(folder core reference cpu cuda metal layer graph checkpoint)
   add_subdirectory(src/${folder})
 endforeach()
 add_subdirectory(cli)
-include(cmake/install.cmake)
+if(MOEFUSE_SANITIZE)
+  set_target_properties(moefuse_cli PROPERTIES EXCLUDE_FROM_ALL ON)
+else()
+  include(cmake/install.cmake)
+endif()
 
 if(MOEFUSE_BUILD_PYTHON)
   add_subdirectory(python)
@@ -45,7 +54,6 @@ endif()
 if(MOEFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  add_subdirectory(tests/install)
 endif()
 
 if(MOEFUSE_LLAMA_SOURCE)

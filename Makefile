@@ -6,15 +6,22 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PYTHON := $(abspath $(VENV))/bin/python
 PIP_INSTALL := $(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check
 
-BUILD_PACKAGES := g++ git ca-certificates ninja-build python3-venv libcli11-dev libfmt-dev \
-  libgmock-dev libgtest-dev libhwy-dev nlohmann-json3-dev
+BUILD_PACKAGES := g++ git ca-certificates ccache ninja-build python3-venv libcli11-dev \
+  libfmt-dev libgmock-dev libgtest-dev libhwy-dev nlohmann-json3-dev
 # The Metal emulator compiles shaders with it.
 TEST_PACKAGES := clang
+SANITIZE_PACKAGES := clang libclang-rt-dev libomp-dev llvm
 # Each release of clang-format lays code out a little differently.
 LINT_PACKAGES := clang-format-14 clang-tidy libomp-dev
 
+# The wheel's test builds the library again in another folder, which then costs seconds.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CCACHE_BASEDIR ?= $(CURDIR)
+# Debian 12's sanitisers crash at start where the kernel spreads addresses widely.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
 SOURCE_FOLDERS := $(wildcard bench cli examples include integrations python src tests)
-sources = $(shell find $(SOURCE_FOLDERS) -name '*.$(1)')
+sources = $(shell find $(SOURCE_FOLDERS) -type f -name '*.$(1)')
 CXX_FILES = $(foreach suffix,h cpp cuh cu metal,$(call sources,$(suffix)))
 # These include ggml's headers, so it is `make test-llama` that runs clang-tidy on them.
 GGML_FILES = $(filter-out %/recording.cpp,$(wildcard bench/cpu/*.cpp integrations/*/*.cpp tests/llama/*.cpp))
@@ -27,8 +34,8 @@ FIND_NVRTC := import os, moefuse; print(os.environ["MOEFUSE_NVRTC"])
 RUN := nvrtc=$$(PYTHONPATH=python $(PYTHON) -c '$(FIND_NVRTC)') && MOEFUSE_NVRTC=$$nvrtc \
   MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" PYTHONPATH="$(CURDIR)/build/python"
 
-.PHONY: build demo test test-full test-neon record-fusions bench-gpu lint format configure build-packages \
-  lint-tools
+.PHONY: build demo test test-full test-neon sanitize record-fusions bench-gpu lint format configure \
+  build-packages lint-tools
 .NOTPARALLEL:
 
 build: configure
@@ -44,7 +51,7 @@ test: PYTEST_OPTIONS := -m "not full"
 test-full: CTEST_OPTIONS := --preset full
 test test-full: build $(VENV)/.installed-test
 	@tools/apt-install.sh $(TEST_PACKAGES)
-	$(RUN) ctest $(CTEST_OPTIONS)
+	$(RUN) $(FIXED_ADDRESSES) ctest $(CTEST_OPTIONS)
 	$(RUN) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
 
 test-full: test-llama test-neon
@@ -61,6 +68,12 @@ test-neon: $(VENV)/.installed-build
 	$(QEMU) build-neon/tests/gguf/gguf_tests --gtest_brief=1
 	$(QEMU) build-neon/tests/numerics/numerics_tests --gtest_brief=1 \
 	  --gtest_filter='-*cuda*:Full*:*/Full*:$(TOO_LARGE_FOR_QEMU)'
+
+sanitize: configure
+	@tools/apt-install.sh $(SANITIZE_PACKAGES)
+	cmake --preset sanitize >/dev/null
+	cmake --build --preset sanitize --parallel $(JOBS)
+	$(FIXED_ADDRESSES) ctest --preset sanitize --parallel $(JOBS)
 
 record-fusions: build $(VENV)/.installed-test
 	$(RUN) $(PYTHON) tests/python/fusion_table.py

@@ -7,9 +7,24 @@ function(moefuse_add_tests name)
   # The work is in the libraries, and optimising GoogleTest's macros doubles the build.
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE moefuse moefuse_internal GTest::gmock GTest::gtest_main)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
+  if(MOEFUSE_SANITIZE)
+    # In one process, since each takes a while to start and to look for leaks. Tables that are
+    # run in each format keep two of them: the property test has the rest.
+    add_test(NAME ${name} COMMAND ${name} --gtest_filter=-Full*:*/Full*:*cpu_f16:*cpu_f32)
+  else()
+    gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
+  endif()
 endfunction()
 
 foreach(folder support core numerics cuda checkpoint cli graph metal gguf)
-  add_subdirectory(${folder})
+  # These spend their time in compilers and drivers, which the sanitisers cannot see into.
+  if(NOT (MOEFUSE_SANITIZE AND folder MATCHES "^(cuda|metal)$"))
+    add_subdirectory(${folder})
+  endif()
 endforeach()
+
+add_subdirectory(fuzz)
+if(NOT MOEFUSE_SANITIZE)
+  add_subdirectory(install)
+  add_subdirectory(races)
+endif()

@@ -119,10 +119,11 @@ def _check_whole_range(routing: Routing, device: str) -> float:
 def _check_activation(activation: Activation, dtype: torch.dtype, device: str) -> float:
     both = (5 * _normal(3, 5, 600)).to(dtype)
     out = torch.empty(5, 300, dtype=dtype, device=device)
+    gate, up = both.to(device).chunk(2, -1)
     if _mps.holds(out):
-        _mps.activate(activation, *both.to(device).chunk(2, -1), out)
+        _mps.activate(activation, gate, up, out)
     else:
-        native.make_activate(*astuple(activation))(*both.to(device).chunk(2, -1), out)
+        native.make_activate(*astuple(activation))(gate, up, out)
     gate, up = both.double().chunk(2, -1)
     limit = activation.clamp or math.inf
     gate = gate if activation.clamp_after else gate.clamp(max=limit)
