@@ -16,6 +16,12 @@
 #include "cpu/rows.h"
 #include "math/formats.h"
 
+// With sanitisers, forced inlining makes functions that take minutes to compile.
+#if HWY_IS_ASAN
+#undef HWY_INLINE
+#define HWY_INLINE inline
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
 
