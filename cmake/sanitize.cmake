@@ -8,3 +8,5 @@ add_link_options(-fsanitize=address,undefined)
 
 file(GLOB arithmetic src/cpu/*.cpp src/reference/*.cpp src/checkpoint/random.cpp)
 set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS -O1)
+# With every access checked, its unrolled tiles take minutes to optimise.
+set_source_files_properties(src/cpu/int8.cpp PROPERTIES COMPILE_OPTIONS -O0)
