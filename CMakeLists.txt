@@ -37,7 +37,7 @@ target_compile_features(moefuse PUBLIC cxx_std_20)
 target_link_libraries(moefuse PRIVATE
   $<BUILD_INTERFACE:moefuse_internal> fmt::fmt ${moefuse_openmp})
 
-foreach(folder core reference cpu cuda metal layer graph checkpoint)
+foreach(folder core reference cpu cuda metal layer distributed graph checkpoint)
   add_subdirectory(src/${folder})
 endforeach()
 add_subdirectory(cli)

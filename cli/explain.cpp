@@ -164,6 +164,11 @@ void explain_formats(const LayerSpec& spec, Device device) {
   } else {
     fmt::print("  Here x and h are not quantised.\n");
   }
+  if (spec.shared &&
+      has_fp8_activations(*spec.shared, device) != has_fp8_activations(spec.experts, device)) {
+    fmt::print("  For the shared expert they are {}.\n",
+               has_fp8_activations(*spec.shared, device) ? "rounded to FP8" : "not quantised");
+  }
 }
 
 void explain_kernels(const LayerSpec& spec) {

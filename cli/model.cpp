@@ -11,6 +11,7 @@
 #include "checkpoint/presets.h"
 #include "cli/progress.h"
 #include "core/fail.h"
+#include "core/layout.h"
 #include "cpu/backend.h"
 #include "cpu/threads.h"
 #include "cuda/backend.h"
@@ -78,8 +79,7 @@ void print_heading(const Model& model, const Placement& placement) {
 }
 
 bool has_fp8_activations(const ExpertsSpec& experts, Device device) {
-  return device.kind == DeviceKind::kCuda && experts.gate_up.dtype == DType::kF8E4M3 &&
-         !experts.precise;
+  return device.kind == DeviceKind::kCuda && takes_fp8_activations(experts);
 }
 
 }  // namespace moefuse::cli

@@ -18,7 +18,7 @@ endif()
 # It links to neither Python nor tvm-ffi: importing tvm_ffi makes the latter's symbols global.
 add_library(moefuse_python MODULE
   native/arguments.cpp native/dlpack.cpp native/families.cpp native/function.cpp native/graph.cpp
-  native/metal.cpp native/module.cpp native/selftest.cpp native/specs.cpp)
+  native/metal.cpp native/module.cpp native/ranks.cpp native/selftest.cpp native/specs.cpp)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
 target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal nlohmann_json::nlohmann_json)
 target_link_options(moefuse_python PRIVATE
@@ -30,6 +30,8 @@ set_target_properties(moefuse_python PROPERTIES
 file(GLOB sources CONFIGURE_DEPENDS moefuse/*.py moefuse/py.typed)
 add_custom_target(moefuse_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
+  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/moefuse/compat
+    ${package}/compat
   COMMENT "Assembling the Python package")
 add_dependencies(moefuse_package moefuse_cli moefuse_python)
 

@@ -16,7 +16,7 @@ function(moefuse_add_tests name)
   endif()
 endfunction()
 
-foreach(folder support core numerics cuda checkpoint cli graph metal gguf)
+foreach(folder support core numerics cuda distributed checkpoint cli graph metal gguf)
   # These spend their time in compilers and drivers, which the sanitisers cannot see into.
   if(NOT (MOEFUSE_SANITIZE AND folder MATCHES "^(cuda|metal)$"))
     add_subdirectory(${folder})

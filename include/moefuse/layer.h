@@ -17,7 +17,7 @@ class Runner;
 
 /// Each token's experts, best first.
 struct Choice {
-  /// [T, k]. Written as I32; read as I32 or I64.
+  /// [T, k]. I32 or I64.
   Tensor ids = {};
   /// [T, k]. Written as F32; read as F32, F16 or BF16.
   Tensor weights = {};

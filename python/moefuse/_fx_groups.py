@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from moefuse import _mps
-from moefuse._layer import Experts, Layer, route
+from moefuse._layer import Experts, Layer, route_as
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
 
@@ -51,7 +51,9 @@ class FusedGroup(torch.nn.Module):
         return shaped
 
     def _route(self, operands: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return route(routing=self._routing, **self._as_planned(operands))
+        # PyTorch's ids are int64, and a cast would cost as much as the routing.
+        id_dtype = "int32" if _mps.holds(operands["logits"]) else "int64"
+        return route_as(id_dtype, routing=self._routing, **self._as_planned(operands))
 
     def _activation_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
         tensors = operands["gate"], operands["up"], out

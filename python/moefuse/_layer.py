@@ -10,6 +10,7 @@ from moefuse import _mps
 from moefuse._frameworks import direct
 from moefuse._hub import folder_for
 from moefuse._native import native
+from moefuse._ranks import TIMEOUT_SECONDS, is_alone, join, place_in
 from moefuse._spec import Activation, Routing
 from moefuse._tensors import blame, borrow, empty_choice, output_for, require_writable, run
 
@@ -23,7 +24,14 @@ def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[
     `logits` is [T, E]. `selection_bias` ([E], float32) is added to the scores for ranking alone.
     """
     _require("routing", routing, Routing)
-    ids, weights = empty_choice("logits", logits, routing.top_k)
+    return route_as("int32", logits, routing, selection_bias)
+
+
+def route_as(
+    id_dtype: str, logits: Array, routing: Routing, selection_bias: Any = None
+) -> tuple[Array, Array]:
+    """`route`, with ids of int32 or, except on `mps`, of int64."""
+    ids, weights = empty_choice("logits", logits, routing.top_k, id_dtype)
     if _mps.holds(logits):
         _mps.route(routing, logits, selection_bias, ids, weights)
         return ids, weights
@@ -60,21 +68,9 @@ class Experts:
         weight_on_input: bool = False,
         identity_experts: int = 0,
     ) -> None:
-        _require("activation", activation, Activation)
-        self._spec = (
-            format,
-            borrow("gate_up", gate_up),
-            borrow("down", down),
-            *astuple(activation),
-            borrow("gate_up_scale", gate_up_scale),
-            borrow("down_scale", down_scale),
-            borrow("gate_up_bias", gate_up_bias),
-            borrow("down_bias", down_bias),
-            precise,
-            interleaved,
-            weight_on_input,
-            identity_experts,
-        )
+        options = precise, interleaved, weight_on_input, identity_experts
+        scales, biases = (gate_up_scale, down_scale), (gate_up_bias, down_bias)
+        self._spec = experts_spec(gate_up, down, activation, *scales, *biases, format, options)
         self._call = native.make_experts(*self._spec)
 
     def __call__(self, x: Array, ids: Any, weights: Any, out: Array | None = None) -> Array:
@@ -94,6 +90,11 @@ class Layer:
     token gets, with weight 1 or `sigmoid(x @ shared_gate.T)` for a `shared_gate` of [1, H].
     `expert_scale` ([E]) multiplies the routing weights. `expert_table` ([V, k]) gives each token id
     its experts. All weights are borrowed.
+
+    With `group`, a `torch.distributed` process group, `experts` are this rank's alone (see
+    `experts_of`), and every rank makes each call with its own tokens. `max_tokens` chooses the
+    fast path for GPUs on one NVLink, for calls of up to that many tokens. A call that waits for
+    another rank for longer than `timeout` seconds fails.
     """
 
     def __init__(
@@ -108,24 +109,29 @@ class Layer:
         shared_gate: Any = None,
         expert_scale: Any = None,
         expert_table: Any = None,
+        group: Any = None,
+        max_tokens: int | None = None,
+        timeout: float = TIMEOUT_SECONDS,
     ) -> None:
         _require("routing", routing, Routing)
         _require("experts", experts, Experts)
         if shared is not None:
             _require("shared", shared, Experts)
-        self._bind(
-            native.make_layer(
-                borrow("router_weight", router_weight),
-                *astuple(routing),
-                *experts._spec,
-                borrow("selection_bias", selection_bias),
-                borrow("logit_bias", logit_bias),
-                *([False] if shared is None else [True, *shared._spec]),
-                borrow("shared_gate", shared_gate),
-                borrow("expert_scale", expert_scale),
-                borrow("expert_table", expert_table),
-            )
+        spec = (
+            borrow("router_weight", router_weight),
+            *astuple(routing),
+            *experts._spec,
+            borrow("selection_bias", selection_bias),
+            borrow("logit_bias", logit_bias),
+            *([False] if shared is None else [True, *shared._spec]),
+            borrow("shared_gate", shared_gate),
+            borrow("expert_scale", expert_scale),
+            borrow("expert_table", expert_table),
         )
+        if is_alone(group, max_tokens):
+            self._bind(native.make_layer(*spec))
+        else:
+            self._bind(join(native.make_shard(*place_in(group), *spec), group, max_tokens, timeout))
 
     @classmethod
     def from_pretrained(
@@ -134,22 +140,26 @@ class Layer:
         /,
         layer: int | None = None,
         device: Any = "cpu",
-        group: None = None,
+        group: Any = None,
+        *,
+        max_tokens: int | None = None,
+        timeout: float = TIMEOUT_SECONDS,
     ) -> "Layer":
         """One layer of a checkpoint folder; without `layer`, its first MoE layer.
 
         A string like "owner/name" that is no folder is a model on the Hugging Face Hub, of which
         only this layer's shards are downloaded. `device` is "cpu", "cuda", "cuda:N", "auto" or a
-        `torch.device`.
+        `torch.device`. With `group`, each rank reads only its own experts; see the class.
         """
-        if group is not None:
-            raise ValueError(
-                f"group: expected None, as expert parallelism is not implemented, got {group!r}"
-            )
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"folder: expected a path, got {type(folder).__name__}")
         loaded = cls.__new__(cls)
-        loaded._bind(native.load_layer(os.fsencode(folder_for(folder, layer)), layer, str(device)))
+        place = None if is_alone(group, max_tokens) else place_in(group)
+        source = os.fsencode(folder_for(folder, layer)), layer, str(device)
+        if place is None:
+            loaded._bind(native.load_layer(*source))
+        else:
+            loaded._bind(join(native.read_shard(*place, *source), group, max_tokens, timeout))
         return loaded
 
     def __call__(
@@ -168,7 +178,7 @@ class Layer:
 
         The router reads `router_input` in place of `x`. `token_ids` and `bias_rows` ([T]) pick each
         token's row of `expert_table` and of a `selection_bias` of [B, E]. `replay` ([T, k]) gives
-        the ids to use, which the router still weighs. `record` is a pair of int32 and float32
+        the ids to use, which the router still weighs. `record` is a pair of integer and float32
         tensors ([T, k]) that receive the ids and weights. `counts` ([E], int64) grows by the slots
         that each expert got.
         """
@@ -208,10 +218,44 @@ class Layer:
         run(self._route, x=x, ids=ids, weights=weights, **extras)
         return ids, weights
 
+    def check(self) -> None:
+        """Raises if a call on the fast path, which has finished, gave up on another rank.
+
+        That call's output is NaN. Later calls raise too.
+        """
+        self._check()
+
     def _bind(self, member: Callable[[str], Any]) -> None:
         self._call = member("call")
         self._route = member("route")
+        self._check = member("check")
         self._top_k = member("top_k")
+
+
+def experts_spec(
+    gate_up: Any,
+    down: Any,
+    activation: Activation,
+    gate_up_scale: Any,
+    down_scale: Any,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
+    format: str | None = None,
+    options: tuple[bool, bool, bool, int] = (False, False, False, 0),
+) -> tuple[Any, ...]:
+    """In the order that the library reads them."""
+    _require("activation", activation, Activation)
+    return (
+        format,
+        borrow("gate_up", gate_up),
+        borrow("down", down),
+        *astuple(activation),
+        borrow("gate_up_scale", gate_up_scale),
+        borrow("down_scale", down_scale),
+        borrow("gate_up_bias", gate_up_bias),
+        borrow("down_bias", down_bias),
+        *options,
+    )
 
 
 @lru_cache

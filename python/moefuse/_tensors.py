@@ -39,11 +39,11 @@ def require_writable(name: str, tensor: Any) -> None:
         raise ValueError(f"{name}: expected a writable tensor, got a read-only {kind}")
 
 
-def empty_choice(name: str, tokens: Any, top_k: int) -> tuple[Any, Any]:
+def empty_choice(name: str, tokens: Any, top_k: int, id_dtype: str = "int32") -> tuple[Any, Any]:
     """Ids and weights for the rows of `tokens`, in its framework."""
     framework = framework_of(tokens, name)
     shape = (*tokens.shape[:-1], top_k)
-    return framework.empty(tokens, shape, "int32"), framework.empty(tokens, shape, "float32")
+    return framework.empty(tokens, shape, id_dtype), framework.empty(tokens, shape, "float32")
 
 
 def run(function: Callable[..., None], **tensors: Any) -> None:

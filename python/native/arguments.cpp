@@ -86,6 +86,19 @@ int Arguments::integer(std::string_view name) {
   return static_cast<int>(value.v_int64);
 }
 
+std::int64_t Arguments::long_integer(std::string_view name) {
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFIInt) refuse(name, "an integer", value);
+  return value.v_int64;
+}
+
+std::shared_ptr<void> Arguments::function(std::string_view name) {
+  const TVMFFIAny& value = next(name);
+  if (value.type_index != kTVMFFIFunction) refuse(name, "a function", value);
+  TVMFFIObjectIncRef(value.v_ptr);
+  return {value.v_ptr, TVMFFIObjectDecRef};
+}
+
 float Arguments::real(std::string_view name) {
   const TVMFFIAny& value = next(name);
   if (value.type_index == kTVMFFIInt) return static_cast<float>(value.v_int64);

@@ -19,6 +19,8 @@ class Arguments {
 
   bool boolean(std::string_view name);
   int integer(std::string_view name);
+  // Such as an address.
+  std::int64_t long_integer(std::string_view name);
   float real(std::string_view name);
   // A str or bytes, valid during the call.
   std::string_view text(std::string_view name);
@@ -32,6 +34,8 @@ class Arguments {
   Tensor scales(std::string_view name);
   // The tvm-ffi object behind a tensor.
   TVMFFIObjectHandle tensor_object(std::string_view name);
+  // A Python callable, kept alive.
+  std::shared_ptr<void> function(std::string_view name);
 
   // Such as `optional(&Arguments::real, "clamp")`, which is empty for None.
   template <typename Value>

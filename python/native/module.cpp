@@ -1,8 +1,9 @@
-// What python/moefuse calls. An operation takes its inputs, its outputs and then any extras.
+// What python/moefuse calls.
 #include <fmt/core.h>
 
 #include <string>
 
+#include "calls.h"
 #include "core/fail.h"
 #include "core/validate.h"
 #include "dlpack.h"
@@ -11,48 +12,12 @@
 #include "graph.h"
 #include "metal.h"
 #include "moefuse/layer.h"
+#include "ranks.h"
 #include "selftest.h"
 #include "specs.h"
 
 namespace moefuse::python {
 namespace {
-
-// A call's first tensor, which sets the leading axes and the stream.
-class Tokens {
- public:
-  Tokens(Arguments& arguments, std::string_view name)
-      : source_(arguments.tensor(name)), rows_(rows_of(source_, name, source_)) {}
-
-  const Tensor& rows() const { return rows_; }
-  Stream stream() const { return current_stream(rows_.device); }
-
-  Tensor read_rows(Arguments& arguments, std::string_view name) const {
-    return rows_of(arguments.tensor(name), name, source_);
-  }
-  Choice read_choice(Arguments& arguments) const {
-    return {.ids = read_rows(arguments, "ids"), .weights = read_rows(arguments, "weights")};
-  }
-  Extras read_extras(Arguments& arguments) const {
-    if (arguments.at_end()) return {};
-    const auto read = [&](auto view, std::string_view name) -> std::optional<Tensor> {
-      if (arguments.skip_none()) return std::nullopt;
-      return view(arguments.tensor(name), name, source_);
-    };
-    Extras extras{.router_input = read(rows_of, "router_input"),
-                  .token_ids = read(entries_of, "token_ids"),
-                  .bias_rows = read(entries_of, "bias_rows"),
-                  .replay = read(rows_of, "replay")};
-    const std::optional<Tensor> ids = read(rows_of, "record.ids");
-    const std::optional<Tensor> weights = read(rows_of, "record.weights");
-    if (ids && weights) extras.record = {*ids, *weights};
-    if (!arguments.skip_none()) extras.counts = view_of(arguments.tensor("counts"), "counts");
-    return extras;
-  }
-
- private:
-  const DLTensor& source_;
-  Tensor rows_;
-};
 
 TVMFFIAny check_routing(Arguments& arguments) {
   validate(read_routing(arguments));
@@ -92,31 +57,6 @@ TVMFFIAny make_experts(Arguments& arguments) {
     const Choice choice = x.read_choice(call);
     experts(x.rows(), choice, x.read_rows(call, "out"), x.stream());
     return kNone;
-  });
-}
-
-// A function from a member's name to the member. Python looks each one up once.
-TVMFFIAny members_of(const Layer& layer) {
-  return make_function([layer](Arguments& lookup) {
-    const std::string_view member = lookup.text("member");
-    if (member == "top_k") return make_integer(layer.spec().routing.top_k);
-    if (member == "call") {
-      return make_function([layer](Arguments& call) {
-        const Tokens x(call, "x");
-        const Tensor out = x.read_rows(call, "out");
-        layer(x.rows(), out, x.stream(), x.read_extras(call));
-        return kNone;
-      });
-    }
-    if (member == "route") {
-      return make_function([layer](Arguments& call) {
-        const Tokens x(call, "x");
-        const Choice choice = x.read_choice(call);
-        layer.route(x.rows(), choice, x.stream(), x.read_extras(call));
-        return kNone;
-      });
-    }
-    fail("member: expected top_k, call or route, got '{}'", member);
   });
 }
 
@@ -163,6 +103,11 @@ MOEFUSE_EXPORT(make_route)
 MOEFUSE_EXPORT(make_experts)
 MOEFUSE_EXPORT(make_layer)
 MOEFUSE_EXPORT(load_layer)
+MOEFUSE_EXPORT(range_of_experts)
+MOEFUSE_EXPORT(make_shard)
+MOEFUSE_EXPORT(make_expert_shard)
+MOEFUSE_EXPORT(read_shard)
+MOEFUSE_EXPORT(quantize_rows)
 MOEFUSE_EXPORT(files_for_layer)
 MOEFUSE_EXPORT(describe_block)
 MOEFUSE_EXPORT(reinterpret)

@@ -94,7 +94,7 @@ std::optional<Tensor> Block::read_floats(std::string_view name, const Dims& shap
   return Stack{tensor.dtype(kFloatTypes), shape, {tensor}}.load(device);
 }
 
-// Each expert's matrices in turn.
+// Each own expert's matrices in turn.
 std::vector<Matrix> Block::take_matrices(const Bank& bank,
                                          const std::vector<std::string_view>& names,
                                          const Shape& shape) const {
@@ -103,13 +103,15 @@ std::vector<Matrix> Block::take_matrices(const Bank& bank,
                        bank.names.transposed);
   };
   const std::int64_t stored = bank.count + (names.front() == bank.names.gate ? bank.spare : 0);
+  const std::int64_t first = bank.own.first;
+  const std::int64_t end = first + bank.own.count;
   std::vector<Matrix> parts;
   if (bank.names.storage == ExpertNames::Storage::kApart) {
     for (std::int64_t expert = 0; expert < stored; ++expert) {
       for (const std::string_view name : names) {
-        if (expert < bank.count) {
+        if (expert >= first && expert < end) {
           parts.push_back(take_one(name, expert, shape));
-        } else if (store_.contains(full_name(layout_, name, expert))) {
+        } else if (expert < bank.count || store_.contains(full_name(layout_, name, expert))) {
           take_one(name, expert, shape);
         }
       }
@@ -119,10 +121,10 @@ std::vector<Matrix> Block::take_matrices(const Bank& bank,
 
   std::vector<Matrix> stacks;
   for (const std::string_view name : names) {
-    stacks.push_back(take_one(name, 0, {stored, shape[0], shape[1]}).slice(0, bank.count));
+    stacks.push_back(take_one(name, 0, {stored, shape[0], shape[1]}).slice(first, end));
   }
   if (stacks.size() == 1) return stacks;
-  for (std::int64_t expert = 0; expert < bank.count; ++expert) {
+  for (std::int64_t expert = 0; expert < bank.own.count; ++expert) {
     for (const Matrix& stack : stacks) parts.push_back(stack.slice(expert, expert + 1));
   }
   return parts;
@@ -138,16 +140,22 @@ ExpertsSpec Block::read_experts(const Bank& bank, std::optional<Device> device) 
       take_matrices(bank, gate_up_names(names), {stored_rows, hidden});
   if (stored_rows > bank.width) require_whole_blocks(parts.front(), bank.width);
 
-  const Projection gate_up = load_projection(parts, {bank.count, rows, hidden}, device);
+  const Projection gate_up = load_projection(parts, {bank.own.count, rows, hidden}, device);
   const Projection down = load_projection(take_matrices(bank, {names.down}, {hidden, bank.width}),
-                                          {bank.count, hidden, bank.width}, device);
+                                          {bank.own.count, hidden, bank.width}, device);
+  const auto bias = [&](std::string_view name, std::int64_t width) -> std::optional<Tensor> {
+    const std::optional<Tensor> all = read_floats(name, {bank.count, width}, device);
+    if (!all) return std::nullopt;
+    if (!device) return Tensor::view(nullptr, all->dtype, {bank.own.count, width});
+    return all->slice(0, bank.own.first, bank.own.first + bank.own.count);
+  };
   return {.gate_up = gate_up.weights,
           .down = down.weights,
           .activation = bank.activation,
           .gate_up_scale = gate_up.scales,
           .down_scale = down.scales,
-          .gate_up_bias = read_floats(names.gate_bias, {bank.count, rows}, device),
-          .down_bias = read_floats(names.down_bias, {bank.count, hidden}, device),
+          .gate_up_bias = bias(names.gate_bias, rows),
+          .down_bias = bias(names.down_bias, hidden),
           .interleaved = names.interleaved};
 }
 
@@ -180,16 +188,16 @@ Tensor Block::read_selection_bias(std::optional<Device> device) const {
   return stack.load(device);
 }
 
-LayerSpec Block::read(std::optional<Device> device) const {
+LayerSpec Block::read(std::optional<Device> device, Rank rank) const {
   const Routing& routing = description_.routing;
   const int identities = description_.identity_experts;
   LayerSpec spec{
       .router_weight = read_router(device),
       .routing = routing,
-      .experts =
-          read_experts({layout_.experts, description_.activation, routing.num_experts - identities,
-                        description_.expert_width, identities},
-                       device),
+      .experts = read_experts({layout_.experts, description_.activation,
+                               routing.num_experts - identities, description_.expert_width,
+                               identities, experts_of(rank, routing.num_experts - identities)},
+                              device),
       .logit_bias = read_floats(layout_.logit_bias, {routing.num_experts}, device),
       .shared_gate = read_floats(layout_.shared_gate, {1, description_.hidden_width}, device),
       .expert_scale = read_floats(layout_.expert_scale, {routing.num_experts}, device)};

@@ -10,6 +10,7 @@
 #include "checkpoint/matrix.h"
 #include "checkpoint/stack.h"
 #include "checkpoint/store.h"
+#include "moefuse/distributed.h"
 
 namespace moefuse::checkpoint {
 
@@ -22,7 +23,8 @@ class Block {
   std::set<std::string> prefixes() const;
 
   // Checks each tensor against the description. Without a device, it gives shapes alone.
-  LayerSpec read(std::optional<Device> device) const;
+  // Other ranks' experts are checked and not read.
+  LayerSpec read(std::optional<Device> device, Rank rank = {}) const;
 
  private:
   // Routed experts, or the shared one.
@@ -33,6 +35,8 @@ class Block {
     std::int64_t width = 0;
     // Transformers gives identity experts gate and up matrices, which nothing reads.
     std::int64_t spare = 0;
+    // Those that are read.
+    ExpertRange own = {0, 1};
   };
 
   std::string full_name(const Layout& layout, std::string_view name, std::int64_t expert = 0) const;

@@ -44,13 +44,13 @@ LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
           .shapes = checked_shapes(folder, Block(description, store), store)};
 }
 
-LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device) {
+LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank) {
   const Description description = describe_folder(folder, layer);
   Store store(folder);
   const Block block(description, store);
   // Finds any fault before gigabytes are copied.
   checked_shapes(folder, block, store);
-  return block.read(device);
+  return block.read(device, rank);
 }
 
 std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<int> layer) {
@@ -65,6 +65,11 @@ std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<i
 }
 
 }  // namespace checkpoint
+
+LayerSpec load_shard(const std::filesystem::path& folder, Rank rank, std::optional<int> layer,
+                     Device device) {
+  return checkpoint::load_layer(folder, layer, device, rank);
+}
 
 Layer Layer::from_pretrained(const std::filesystem::path& folder, std::optional<int> layer,
                              Device device) {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "moefuse/spec.h"
+#include "moefuse/distributed.h"
 
 namespace moefuse::checkpoint {
 
@@ -24,7 +24,8 @@ struct LayerInfo {
 // Makes every check that `load_layer` makes, and reads no weights.
 LayerInfo inspect_layer(const std::filesystem::path& folder, std::optional<int> layer);
 
-LayerSpec load_layer(const std::filesystem::path& folder, std::optional<int> layer, Device device);
+LayerSpec load_layer(const std::filesystem::path& folder, std::optional<int> layer, Device device,
+                     Rank rank = {});
 
 // The safetensors files that the layer needs, relative to `folder`. So that a download can be
 // planned, this reads only config.json and, if the model has one, the index.

@@ -57,7 +57,7 @@ void require_router_input(const LayerSpec& spec, const Extras& extras) {
 
 void check_written_choice(const Argument& ids, const Argument& weights, const Routing& routing,
                           const Argument& input) {
-  ids.has_dtype(DType::kI32);
+  ids.has_dtype(kIdTypes);
   weights.has_dtype(DType::kF32);
   for (const Argument& output : {ids, weights}) {
     output.has_shape({input.tensor.shape[0], routing.top_k}, "[T, k]")

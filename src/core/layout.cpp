@@ -47,4 +47,14 @@ std::optional<ScaleBlock> down_block(const ExpertsSpec& spec) {
   return block_of(spec.down, spec.down_scale, 1);
 }
 
+bool takes_fp8_activations(const ExpertsSpec& spec) {
+  const auto fits = [](const std::optional<ScaleBlock>& block, int depth) {
+    return block && (block->columns >= depth ||
+                     (block->rows >= kScaleBlock && block->columns >= kScaleBlock));
+  };
+  return spec.gate_up.dtype == DType::kF8E4M3 && !spec.precise &&
+         fits(gate_up_block(spec), spec.hidden_width()) &&
+         fits(down_block(spec), spec.expert_width());
+}
+
 }  // namespace moefuse

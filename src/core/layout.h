@@ -25,6 +25,10 @@ struct ScaleBlock {
 std::optional<ScaleBlock> gate_up_block(const ExpertsSpec& spec);
 std::optional<ScaleBlock> down_block(const ExpertsSpec& spec);
 
+// Whether a GPU gives these experts 8-bit activations. Their products span 128 columns, so that
+// takes FP8 weights with no narrower scales: blocks of 128 x 128 or more, or else whole rows.
+bool takes_fp8_activations(const ExpertsSpec& spec);
+
 // The matrices that lie one after the other in an expert's `gate_up`, each with its own blocks.
 inline int gate_up_parts(const ExpertsSpec& spec) {
   return spec.activation.has_gate() && !spec.interleaved && !spec.up ? 2 : 1;

@@ -99,7 +99,11 @@ void count_slots(std::span<const Slot> slots, const Tensor& counts) {
 
 void store_choice(std::span<const Slot> slots, const Choice& choice, std::int64_t token) {
   for (std::size_t i = 0; i < slots.size(); ++i) {
-    row_of<std::int32_t>(choice.ids, token)[i] = slots[i].expert;
+    if (choice.ids.dtype == DType::kI64) {
+      row_of<std::int64_t>(choice.ids, token)[i] = slots[i].expert;
+    } else {
+      row_of<std::int32_t>(choice.ids, token)[i] = slots[i].expert;
+    }
     row_of<float>(choice.weights, token)[i] = slots[i].weight;
   }
 }
@@ -133,6 +137,14 @@ class Chunk {
 
   void write(const Choice& choice) {
     for (std::int64_t t = 0; t < x_.count; ++t) store_choice(slots_of(t), choice, first_ + t);
+  }
+
+  void write_shared_weights(const Tensor& gate, const Tensor& weights) {
+    work_.shared_slots.resize(x_.count);
+    gate_shared(gate);
+    for (std::int64_t t = 0; t < x_.count; ++t) {
+      row_of<float>(weights, 0)[first_ + t] = work_.shared_slots[t].weight;
+    }
   }
 
   void run_experts(const LayerSpec& spec, const Tensor& out) {
@@ -202,6 +214,11 @@ class Runner final : public detail::Runner {
       chunk.route(spec_, extras);
       chunk.write(choice);
     });
+  }
+
+  void run_shared_gate(const Tensor& x, const Tensor& weights, Stream /*stream*/) const override {
+    for_each_chunk(
+        x, 1, [&](Chunk chunk) { chunk.write_shared_weights(spec_.shared_gate.value(), weights); });
   }
 
  private:

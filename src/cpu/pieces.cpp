@@ -59,4 +59,18 @@ void reduce(const Tensor& values, const Tensor& weights, const Tensor& out) {
   });
 }
 
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out) {
+  const std::int64_t bytes = out.shape[1] * size_of(out.dtype);
+  parallel_for(out.shape[0], kTokenGrain, [&](std::int64_t i) {
+    const std::int32_t row = static_cast<const std::int32_t*>(rows.data)[i * rows.strides[0]];
+    auto* const to = static_cast<std::byte*>(out.data) + i * bytes;
+    if (row < 0) {
+      std::fill_n(to, bytes, std::byte{});
+    } else {
+      std::copy_n(static_cast<std::byte*>(advanced(source, row * source.strides[0]).data), bytes,
+                  to);
+    }
+  });
+}
+
 }  // namespace moefuse::cpu

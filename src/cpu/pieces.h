@@ -1,4 +1,4 @@
-// The activation and the weighted sum on their own. Arguments arrive validated, and not empty.
+// Pieces of a layer on their own. Arguments arrive validated, and not empty.
 #pragma once
 
 #include "math/activation.h"
@@ -9,5 +9,6 @@ namespace moefuse::cpu {
 void activate(const Tensor& gate, const Tensor& up, math::ActivationParams params,
               const Tensor& out);
 void reduce(const Tensor& values, const Tensor& weights, const Tensor& out);
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out);
 
 }  // namespace moefuse::cpu

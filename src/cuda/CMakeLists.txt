@@ -5,7 +5,9 @@ target_sources(moefuse PRIVATE
   ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp
   arguments.cpp
   backend.cpp
+  call.cpp
   compiler.cpp
+  configs.cpp
   device.cpp
   disk_cache.cpp
   driver.cpp
@@ -13,6 +15,7 @@ target_sources(moefuse PRIVATE
   kernel.cpp
   memory.cpp
   nvrtc.cpp
+  peers.cpp
   pieces.cpp
   pipeline.cpp
   programs.cpp

@@ -20,7 +20,6 @@ std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec);
 
 // What keeps `spec` off the GPU, if anything. Like `programs`, it needs shapes alone and no GPU.
 std::optional<std::string> why_unsupported(const LayerSpec& spec);
-std::optional<std::string> why_unsupported(const Extras& extras);
 
 // All that the layer compiles for inputs of dtype `input`, whatever T is.
 std::vector<Program> programs(const LayerSpec& spec, DType input);

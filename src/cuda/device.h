@@ -33,6 +33,8 @@ const DeviceInfo& device_info(int device);
 
 // Allowed while a stream is capturing. Freeing waits for the device.
 std::shared_ptr<void> allocate(int device, std::size_t bytes);
+// Host memory that the device's kernels can write at the same address.
+std::shared_ptr<void> allocate_mapped(int device, std::size_t bytes);
 
 // A blocking copy of `rows` runs of `row_bytes`, where either side or both are on `device`.
 void copy_rows(int device, const void* source, std::size_t source_pitch, void* destination,
@@ -97,10 +99,14 @@ struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> opaque;
 };
 
-// A map of bytes with the 128-byte swizzle, where reads outside `sizes` give zero. Axes are listed
-// fastest first, and `strides` (in bytes) has no entry for the first.
+// What L2 reads from memory when a box misses it. A line is 128 bytes.
+enum class L2Fetch : std::uint8_t { kLine, kTwoLines };
+
+// A map of bytes, where reads outside `sizes` give zero. Axes are listed fastest first, and
+// `strides` (in bytes) has no entry for the first. A box is swizzled unless its rows are shorter
+// than 128 bytes.
 TensorMap make_tensor_map(int device, const void* base, std::span<const std::uint64_t> sizes,
                           std::span<const std::uint64_t> strides,
-                          std::span<const std::uint32_t> box);
+                          std::span<const std::uint32_t> box, L2Fetch fetch = L2Fetch::kTwoLines);
 
 }  // namespace moefuse::cuda

@@ -36,7 +36,9 @@ constexpr int kProgrammaticStreamSerialization = 6;
 
 constexpr int kTensorMapUint8 = 0;
 constexpr int kTensorMapNoInterleave = 0;
+constexpr int kTensorMapNoSwizzle = 0;
 constexpr int kTensorMapSwizzle128 = 3;
+constexpr int kTensorMapL2Promotion128 = 2;
 constexpr int kTensorMapL2Promotion256 = 3;
 constexpr int kTensorMapFillZero = 0;
 
@@ -98,6 +100,8 @@ struct Driver {
 
   Function<"cuMemAlloc_v2", Address*, std::size_t> mem_alloc{library};
   Function<"cuMemFree_v2", Address> mem_free{library};
+  Function<"cuMemAllocHost_v2", void**, std::size_t> mem_alloc_host{library};
+  Function<"cuMemFreeHost", void*> mem_free_host{library};
   Function<"cuMemcpy", Address, Address, std::size_t> copy{library};
   Function<"cuMemcpy2DUnaligned_v2", const Copy2D*> copy_2d{library};
   Function<"cuMemsetD8Async", Address, unsigned char, std::size_t, Handle> fill_async{library};

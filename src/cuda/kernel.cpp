@@ -13,6 +13,7 @@ namespace moefuse::cuda {
 namespace {
 
 constexpr std::size_t kMaxTensorMapRank = 5;
+constexpr std::uint32_t kSwizzledRowBytes = 128;
 
 struct Modules {
   std::mutex mutex;
@@ -76,7 +77,7 @@ void Kernel::launch(LaunchShape shape, const void* params, Stream stream) const 
 
 TensorMap make_tensor_map(int device, const void* base, std::span<const std::uint64_t> sizes,
                           std::span<const std::uint64_t> strides,
-                          std::span<const std::uint32_t> box) {
+                          std::span<const std::uint32_t> box, L2Fetch fetch) {
   const auto refuse = [&](std::string_view reason) {
     fail<DeviceError>("tensor map at {} with sizes [{}], strides [{}] and box [{}]: {}", base,
                       fmt::join(sizes, ", "), fmt::join(strides, ", "), fmt::join(box, ", "),
@@ -98,7 +99,9 @@ TensorMap make_tensor_map(int device, const void* base, std::span<const std::uin
     driver().tensor_map_encode(
         &map, cu::kTensorMapUint8, rank, const_cast<void*>(base), sizes.data(),
         padded_strides.data(), box.data(), kEveryElement.data(), cu::kTensorMapNoInterleave,
-        cu::kTensorMapSwizzle128, cu::kTensorMapL2Promotion256, cu::kTensorMapFillZero);
+        box[0] < kSwizzledRowBytes ? cu::kTensorMapNoSwizzle : cu::kTensorMapSwizzle128,
+        fetch == L2Fetch::kLine ? cu::kTensorMapL2Promotion128 : cu::kTensorMapL2Promotion256,
+        cu::kTensorMapFillZero);
   } catch (const DeviceError& error) {
     refuse(error.what());
   }

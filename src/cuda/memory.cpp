@@ -28,6 +28,14 @@ std::shared_ptr<void> allocate(int device, std::size_t bytes) {
              [](void* data) { driver().mem_free(address_of(data)); });
 }
 
+std::shared_ptr<void> allocate_mapped(int device, std::size_t bytes) {
+  const ContextScope context(device);
+  const RelaxedCapture relaxed;
+  void* data = nullptr;
+  driver().mem_alloc_host(&data, bytes);
+  return own(device, data, [](void* dropped) { driver().mem_free_host(dropped); });
+}
+
 void copy_rows(int device, const void* source, std::size_t source_pitch, void* destination,
                std::size_t destination_pitch, std::size_t row_bytes, std::size_t rows) {
   if (rows == 0 || row_bytes == 0) return;

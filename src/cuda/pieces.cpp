@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "cuda/arguments.h"
+#include "cuda/configs.h"
 #include "cuda/device.h"
 #include "cuda/kernels/piece_params.h"
 #include "cuda/memo.h"
-#include "cuda/programs.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -17,6 +17,8 @@ constexpr std::int64_t kMaxBlocks = 1 << 16;
 struct Kernels {
   Kernel activate;
   Kernel reduce;
+  Kernel gather;
+  Kernel quantize;
 };
 
 const Kernels& kernels_of(int device) {
@@ -25,7 +27,8 @@ const Kernels& kernels_of(int device) {
     const Program program = pieces_program();
     const std::vector<char> cubin = compile({&program, 1})[0].cubin;
     return Kernels{Kernel(device, cubin, "moefuse_activate"),
-                   Kernel(device, cubin, "moefuse_reduce")};
+                   Kernel(device, cubin, "moefuse_reduce"), Kernel(device, cubin, "moefuse_gather"),
+                   Kernel(device, cubin, "moefuse_quantize")};
   });
 }
 
@@ -35,17 +38,23 @@ PieceOutput output_of(const Tensor& out) {
 }
 
 template <typename Params>
-void launch(const Kernel& kernel, int device, const Params& params, Stream stream) {
-  const std::int64_t blocks = std::min(params.out.rows * params.out.runs_per_row, kMaxBlocks);
+void launch(const Kernel& kernel, int device, std::int64_t blocks, const Params& params,
+            Stream stream) {
   const ContextScope context(device);
   kernel.launch({static_cast<unsigned>(blocks), kPieceThreads}, &params, stream);
+}
+
+template <typename Params>
+void launch(const Kernel& kernel, int device, const Params& params, Stream stream) {
+  launch(kernel, device, std::min(params.out.rows * params.out.runs_per_row, kMaxBlocks), params,
+         stream);
 }
 
 }  // namespace
 
 Program pieces_program() {
   return {.name = "pieces",
-          .purpose = "the activation and the weighted sum on their own",
+          .purpose = "pieces of a layer on their own",
           .source = "#include \"cuda/kernels/piece_kernels.cuh\"\n"};
 }
 
@@ -65,5 +74,29 @@ void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stre
                                .slots = static_cast<int>(values.shape[1])};
   launch(kernels_of(device).reduce, device, params, stream);
 }
+
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream stream) {
+  const int device = out.device.index;
+  const GatherParams params = {.source = static_cast<const char*>(source.data),
+                               .source_pitch = source.strides[0] * size_of(source.dtype),
+                               .rows = static_cast<const std::int32_t*>(rows.data),
+                               .rows_stride = rows.strides[0],
+                               .out = static_cast<char*>(out.data),
+                               .row_bytes = static_cast<int>(out.shape[1] * size_of(out.dtype))};
+  launch(kernels_of(device).gather, device, out.shape[0], params, stream);
+}
+
+void quantize(const Tensor& x, const Tensor& codes, const Tensor& scales, Stream stream) {
+  const int device = x.device.index;
+  const QuantizeParams params = {.x = matrix_of(x),
+                                 .codes = matrix_of(codes),
+                                 .scales = matrix_of(scales),
+                                 .rows = x.shape[0],
+                                 .width = static_cast<int>(x.shape[1]),
+                                 .x_is_aligned = has_aligned_rows(x)};
+  launch(kernels_of(device).quantize, device, std::min(params.rows, kMaxBlocks), params, stream);
+}
+
+void warm_pieces(int device) { kernels_of(device); }
 
 }  // namespace moefuse::cuda

@@ -1,4 +1,4 @@
-// The activation and the weighted sum on their own. Arguments arrive validated, and not empty.
+// Pieces of a layer on their own. Arguments arrive validated, and not empty.
 #pragma once
 
 #include "cuda/jit.h"
@@ -10,6 +10,10 @@ namespace moefuse::cuda {
 void activate(const Tensor& gate, const Tensor& up, math::ActivationParams params,
               const Tensor& out, Stream stream);
 void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stream stream);
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream stream);
+void quantize(const Tensor& x, const Tensor& codes, const Tensor& scales, Stream stream);
+// Compiles and loads them all.
+void warm_pieces(int device);
 
 // One program serves every shape, dtype and activation.
 Program pieces_program();

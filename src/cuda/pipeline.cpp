@@ -7,7 +7,15 @@
 namespace moefuse::cuda {
 namespace {
 
-constexpr int kPairedSlotsPerExpert = 80;
+// Up to this mean, nine in ten experts fit one tile if the routing is even.
+constexpr int kOneTileSlotsPerExpert = 112;
+// From this mean on, 98% of the experts have a token if the routing is even.
+constexpr int kBusySlotsPerExpert = 4;
+// About as much as the memory delivers while the tokens are being routed.
+constexpr int kWarmSteps = 4;
+// So few tokens are bound by how fast a block can read its router weights, so more blocks share.
+constexpr int kFewTokens = 4;
+constexpr int kFewestTileExperts = 2;
 
 LaunchShape shape_of(int blocks, int warps) {
   return {static_cast<unsigned>(blocks), static_cast<unsigned>(warps * kWarpSize)};
@@ -18,81 +26,100 @@ LaunchShape shape_of(int blocks, int warps) {
 LaunchShape route_shape(int tokens) { return shape_of(ceil_div(tokens, kRouteWarps), kRouteWarps); }
 
 std::vector<Program> PipelineConfig::programs() const {
-  return {prepare_program(input), route_program(routing), experts_program(routing, experts)};
+  return {layer_program(input, routing, experts, patience), route_program(routing)};
 }
 
 Pipeline::Pipeline(int device, const PipelineConfig& config)
     : config_(config),
+      device_(device),
       chunk_tokens_(max_chunk_tokens(config.routing, config.experts)),
-      multiprocessors_(device_info(device).multiprocessors) {
+      multiprocessors_(config.blocks > 0 ? config.blocks : device_info(device).multiprocessors),
+      l2_bytes_(device_info(device).l2_bytes) {
   const std::vector<Binary> binaries = compile(config.programs());
-  const auto prepare = [&](const char* name, const LogitsTiling& tiling) {
-    return PrepareKernel{Kernel(device, binaries[0].cubin, name, tiling.shared_bytes), tiling};
-  };
-  small_mma_ = prepare("moefuse_prepare_small_mma", kSmallMmaLogits);
-  large_mma_ = prepare("moefuse_prepare_large_mma", kLargeMmaLogits);
-  small_wgmma_ = prepare("moefuse_prepare_small_wgmma", kSmallWgmmaLogits);
-  large_wgmma_ = prepare("moefuse_prepare_large_wgmma", kLargeWgmmaLogits);
+  layer_ = Kernel(device, binaries[0].cubin, "moefuse_layer", kLayerSharedBytes);
   route_ = Kernel(device, binaries[1].cubin, "moefuse_route");
-  experts_ = Kernel(device, binaries[2].cubin, "moefuse_experts", kExpertsSharedBytes);
-}
-
-int Pipeline::logits_blocks(const PrepareKernel& kernel, int tokens) const {
-  return ceil_div(tokens, kernel.tiling.tokens) *
-         ceil_div(config_.input.num_logits, kernel.tiling.experts);
 }
 
 // Smaller tiles finish sooner while they all run at once, and move more bytes after that.
-const Pipeline::PrepareKernel& Pipeline::prepare_kernel(int tokens) const {
-  const InputConfig& input = config_.input;
-  if (logits_blocks(small_mma_, tokens) <= multiprocessors_) return small_mma_;
-  if (!input.aligned || input.x != Element::kBF16 || input.router_weight != Element::kBF16) {
-    return large_mma_;
-  }
-  return logits_blocks(small_wgmma_, tokens) <= multiprocessors_ ? small_wgmma_ : large_wgmma_;
+LogitsMethod Pipeline::logits_method(int tokens) const {
+  using enum LogitsMethod;
+  const auto runs_at_once = [&](LogitsMethod method) {
+    return tile_of(method).count(tokens, config_.routing.num_experts) <= multiprocessors_;
+  };
+  if (runs_at_once(kSmallMma)) return kSmallMma;
+  if (!config_.input.suits_wgmma()) return kLargeMma;
+  return runs_at_once(kSmallWgmma) ? kSmallWgmma : kLargeWgmma;
 }
 
-void Pipeline::prepare(const Tensor& x, const Tensor& router_weight, const Matrix& logit_bias,
-                       const Workspace& workspace, Stream stream) const {
-  const int tokens = static_cast<int>(x.shape[0]);
-  const PrepareKernel& chosen = prepare_kernel(tokens);
-  const LogitsTiling& tiling = chosen.tiling;
-  const PrepareParams params = {.x = matrix_of(x),
-                                .router_weight = matrix_of(router_weight),
-                                .logit_bias = logit_bias,
-                                .workspace = workspace,
-                                .tokens = tokens,
-                                .logits_blocks = logits_blocks(chosen, tokens)};
-  int quantize_blocks =
-      ceil_div(tokens * ceil_div(config_.input.hidden, kBlock), tiling.warps * kGroupsPerWarp);
-  if (&chosen == &small_mma_ || &chosen == &large_mma_) {
-    chosen.kernel.launch(shape_of(params.logits_blocks + quantize_blocks, tiling.warps), &params,
-                         stream);
-    return;
+void Pipeline::plan_logits(LayerParams& params) const {
+  const int experts = config_.routing.num_experts;
+  params.logits_method = logits_method(params.router_tokens);
+  LogitsTile tile = tile_of(params.logits_method);
+  while (params.router_tokens <= kFewTokens && params.logits_method == LogitsMethod::kSmallMma &&
+         tile.experts > kFewestTileExperts &&
+         2 * ceil_div(experts, tile.experts) < multiprocessors_) {
+    tile.experts /= 2;
   }
+  params.logits_tile_experts = tile.experts;
+  params.logits_tiles = tile.count(params.router_tokens, experts);
+  if (!is_on_wgmma(params.logits_method)) return;
+  const auto map = [&](const Matrix& matrix, int rows, int box_rows) {
+    return box_map({.data = matrix.data,
+                    .dtype = DType::kBF16,
+                    .device = Device::cuda(device_),
+                    .shape = {rows, config_.input.router_width},
+                    .strides = {matrix.row_stride, 1}},
+                   box_rows);
+  };
+  params.router_input_map = map(params.router_input, params.router_tokens, tile.tokens);
+  params.router_weight_map = map(params.router_weight, experts, tile.experts);
+}
 
-  // These blocks are large, so quantising gets those that fit beside the GEMM's, if enough do.
-  const int resident = multiprocessors_ * (kExpertsSharedBytes / tiling.shared_bytes);
-  const int spare = resident - params.logits_blocks;
-  quantize_blocks = spare < resident / 3 ? 0 : smaller(quantize_blocks, spare);
-  const BoxedPrepareParams boxed = {box_map(x, tiling.tokens),
-                                    box_map(router_weight, tiling.experts), params};
-  chosen.kernel.launch(shape_of(params.logits_blocks + quantize_blocks, tiling.warps), &boxed,
-                       stream);
+void Pipeline::plan_experts(LayerParams& params) const {
+  const int hidden = config_.experts.hidden;
+  const int groups = larger(params.tokens, params.gate_tokens) * ceil_div(hidden, kBlock);
+  // Two items for each block even out the load, and more would only cost claims.
+  params.input_items =
+      smaller(ceil_div(groups, kLayerWarps * kGroupsPerWarp), 2 * multiprocessors_);
+
+  // The peers are taken to bring as many tokens.
+  const int ranks = config_.experts.peers.ranks;
+  const int slots = params.tokens * config_.routing.top_k * larger(ranks, 1);
+  const int experts = config_.routing.num_experts;
+  const bool has_many = slots > kMaxSwappedTokens * experts;
+  // Pairs read each weight from L2 once for both. With one token they share nothing, but measure up
+  // to 1 us faster.
+  params.paired = (has_many || params.tokens == 1) && multiprocessors_ > 1;
+  // Where an expert has one tile, a pair has nothing to share unless that is cut in two.
+  if (has_many && slots <= kOneTileSlotsPerExpert * experts && params.swap_limit > 0 &&
+      config_.experts.routed.kind.rows == RowForm::kFp8) {
+    params.tile_tokens = kMaxSwappedTokens;
+  }
+  if (ranks > 0) return;
+  // Expanding weights takes longer than reading them, so blocks that would be idle share it.
+  const ExpertsConfig& config = config_.experts;
+  const int first_tiles =
+      slots * gate_up_blocks_of(config.routed) + gate_up_blocks_of(config.shared);
+  params.splits_tiles =
+      config.may_split_tiles() && slots <= kMaxNarrowTokens && 2 * first_tiles <= multiprocessors_;
+  params.paired |= params.splits_tiles;
+  params.warm_steps = !has_many && slots >= kBusySlotsPerExpert * experts ? kWarmSteps : 0;
+  // Outputs that do not fit in L2 have been written to memory already.
+  params.discards_outputs =
+      params.tokens > kMaxSelfRoutedTokens && std::int64_t{2} * slots * hidden < l2_bytes_;
+}
+
+void Pipeline::run(LayerParams& params, Stream stream) const {
+  if (config_.input.has_router()) plan_logits(params);
+  plan_experts(params);
+  LaunchShape shape = shape_of(multiprocessors_, kLayerWarps);
+  shape.cluster_blocks = params.paired ? 2 : 1;
+  shape.blocks -= shape.blocks % shape.cluster_blocks;
+  layer_.launch(shape, &params, stream);
 }
 
 void Pipeline::route(const RouteParams& params, Stream stream) const {
   route_.launch(route_shape(params.tokens), &params, stream);
-}
-
-void Pipeline::run_experts(ExpertsParams params, Stream stream) const {
-  // A pair reads each weight from L2 once for both its blocks.
-  const RoutingConfig& routing = config_.routing;
-  params.paired = params.tokens * routing.top_k > kPairedSlotsPerExpert * routing.num_experts;
-  LaunchShape shape = shape_of(multiprocessors_, kExpertsThreads / kWarpSize);
-  shape.cluster_blocks = params.paired ? 2 : 1;
-  shape.blocks -= shape.blocks % shape.cluster_blocks;
-  experts_.launch(shape, &params, stream);
 }
 
 }  // namespace moefuse::cuda

@@ -13,6 +13,9 @@ struct PipelineConfig {
   InputConfig input;
   RoutingConfig routing;
   ExpertsConfig experts;
+  // With peers: see `layer_program` and `Peers::blocks`.
+  int patience = 0;
+  int blocks = 0;
 
   std::vector<Program> programs() const;
 };
@@ -26,30 +29,22 @@ class Pipeline {
   const PipelineConfig& config() const { return config_; }
   int chunk_tokens() const { return chunk_tokens_; }
 
-  // `router_weight` has no data when there is no router.
-  void prepare(const Tensor& x, const Tensor& router_weight, const Matrix& logit_bias,
-               const Workspace& workspace, Stream stream) const;
+  // Chooses the tilings, and fills them in.
+  void run(LayerParams& params, Stream stream) const;
   void route(const RouteParams& params, Stream stream) const;
-  void run_experts(ExpertsParams params, Stream stream) const;
 
  private:
-  struct PrepareKernel {
-    Kernel kernel;
-    LogitsTiling tiling = {};
-  };
-
-  int logits_blocks(const PrepareKernel& kernel, int tokens) const;
-  const PrepareKernel& prepare_kernel(int tokens) const;
+  LogitsMethod logits_method(int tokens) const;
+  void plan_logits(LayerParams& params) const;
+  void plan_experts(LayerParams& params) const;
 
   PipelineConfig config_;
+  int device_;
   int chunk_tokens_;
   int multiprocessors_;
-  PrepareKernel small_mma_;
-  PrepareKernel large_mma_;
-  PrepareKernel small_wgmma_;
-  PrepareKernel large_wgmma_;
+  std::int64_t l2_bytes_;
+  Kernel layer_;
   Kernel route_;
-  Kernel experts_;
 };
 
 LaunchShape route_shape(int tokens);

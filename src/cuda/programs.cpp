@@ -1,146 +1,113 @@
 #include "cuda/programs.h"
 
-#include <fmt/core.h>
-
-#include "core/fail.h"
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace moefuse::cuda {
 namespace {
 
 // Hexadecimal, which is exact.
 std::string literal(float value) { return fmt::format("{:a}F", value); }
+std::string literal(int value) { return fmt::format("{}", value); }
+std::string literal(bool value) { return fmt::format("{}", value); }
 
-std::string literal(Element element) {
-  return fmt::format("Element{{{}}}", static_cast<int>(element));
+template <typename Enum>
+std::string enumerator(std::string_view type, Enum value) {
+  return fmt::format("{}{{{}}}", type, static_cast<int>(value));
+}
+std::string literal(Element value) { return enumerator("Element", value); }
+std::string literal(ScoreKind value) { return enumerator("ScoreKind", value); }
+std::string literal(RowForm value) { return enumerator("RowForm", value); }
+std::string literal(WeightLayout value) { return enumerator("WeightLayout", value); }
+std::string literal(Formula value) { return enumerator("Formula", value); }
+
+template <typename... Fields>
+std::string braced(const Fields&... fields);
+
+// Each binds all of a struct's fields, so none can be added and left out of the text.
+std::string literal(const math::ActivationParams& params) {
+  const auto& [alpha, up_bias, has_clamp, clamp, clamp_after] = params;
+  return braced(alpha, up_bias, has_clamp, clamp, clamp_after);
 }
 
-std::string literal(const BankConfig& bank) {
-  const math::ActivationParams& activation = bank.activation;
-  return fmt::format(
-      "{{.width = {}, .activation = {{.alpha = {}, .up_bias = {}, .has_clamp = {}, .clamp = {}, "
-      ".clamp_after = {}}}}}",
-      bank.width, literal(activation.alpha), literal(activation.up_bias), activation.has_clamp,
-      literal(activation.clamp), activation.clamp_after);
+std::string literal(const ActivationConfig& config) {
+  const auto& [formula, swiglu, gate_cap, up_cap] = config;
+  return braced(formula, swiglu, gate_cap, up_cap);
 }
 
-std::string definition(const RoutingConfig& routing) {
-  return fmt::format(
-      "constexpr RoutingConfig kRouting = {{.num_experts = {}, .top_k = {}, .from_logits = {}, "
-      ".logits = {}, .score = ScoreKind{{{}}}, .has_selection_bias = {}, .normalize = {}, "
-      ".norm_min = {}, .norm_eps = {}, .scale = {}, .num_groups = {}, .top_groups = {}, "
-      ".group_top = {}}};\n",
-      routing.num_experts, routing.top_k, routing.from_logits, literal(routing.logits),
-      static_cast<int>(routing.score), routing.has_selection_bias, routing.normalize,
-      literal(routing.norm_min), literal(routing.norm_eps), literal(routing.scale),
-      routing.num_groups, routing.top_groups, routing.group_top);
+std::string literal(const ProjectionConfig& config) {
+  const auto& [layout, scale, scales_whole_rows] = config;
+  return braced(layout, scale, scales_whole_rows);
 }
 
-std::string definition(const InputConfig& input) {
-  return fmt::format(
-      "constexpr InputConfig kInput = {{.hidden = {}, .num_logits = {}, .x = {}, "
-      ".router_weight = {}, .aligned = {}}};\n",
-      input.hidden, input.num_logits, literal(input.x), literal(input.router_weight),
-      input.aligned);
+std::string literal(const BankKind& kind) {
+  const auto& [weights, rows, gate_up, down, activation, weight_on_input] = kind;
+  return braced(weights, rows, gate_up, down, activation, weight_on_input);
 }
 
-std::string definition(const ExpertsConfig& experts) {
+std::string literal(const BankConfig& config) {
+  const auto& [width, kind] = config;
+  return braced(width, kind);
+}
+
+std::string literal(const PeersConfig& config) {
+  const auto& [ranks, max_tokens] = config;
+  return braced(ranks, max_tokens);
+}
+
+std::string definition(const ExpertsConfig& config) {
+  const auto& [hidden, num_experts, first_identity, routed, shared, has_bias, has_shared_gate,
+               peers] = config;
+  return fmt::format("constexpr ExpertsConfig kExperts = {};\n",
+                     braced(hidden, num_experts, first_identity, routed, shared, has_bias,
+                            has_shared_gate, peers));
+}
+
+std::string definition(const RoutingConfig& config) {
+  const auto& [num_experts, top_k, from_logits, logits, score, has_selection_bias, normalize,
+               norm_min, norm_eps, scale, num_groups, top_groups, group_top] = config;
   return fmt::format(
-      "constexpr ExpertsConfig kExperts = {{.hidden = {}, .routed = {}, .shared = {}, "
-      ".has_bias = {}}};\n",
-      experts.hidden, literal(experts.routed), literal(experts.shared), experts.has_bias);
+      "constexpr RoutingConfig kRouting = {};\n",
+      braced(num_experts, top_k, from_logits, logits, score, has_selection_bias, normalize,
+             norm_min, norm_eps, scale, num_groups, top_groups, group_top));
+}
+
+std::string definition(const InputConfig& config) {
+  const auto& [x, router_width, router_input, router_weight, has_logit_bias, logit_bias,
+               shared_gate, aligned] = config;
+  return fmt::format("constexpr InputConfig kInput = {};\n",
+                     braced(x, router_width, router_input, router_weight, has_logit_bias,
+                            logit_bias, shared_gate, aligned));
+}
+
+template <typename... Fields>
+std::string braced(const Fields&... fields) {
+  return fmt::format("{{{}}}", fmt::join({literal(fields)...}, ", "));
 }
 
 std::string source(std::string_view definitions, std::string_view header) {
   return fmt::format(
-      "#include \"cuda/kernels/params.h\"\n"
+      "#include \"cuda/kernels/config.h\"\n"
       "namespace moefuse::cuda {{\n{}}}\n"
       "#include \"cuda/kernels/{}\"\n",
       definitions, header);
 }
 
-ScoreKind score_kind(Score score) {
-  if (score == Score::kSigmoid) return ScoreKind::kSigmoid;
-  return score == Score::kSqrtSoftplus ? ScoreKind::kSqrtSoftplus : ScoreKind::kSoftmax;
-}
-
-BankConfig bank_config(const ExpertsSpec& experts) {
-  const Activation& activation = experts.activation;
-  return {.width = experts.expert_width(),
-          .activation = {.alpha = activation.alpha,
-                         .up_bias = activation.up_bias,
-                         .has_clamp = activation.clamp.has_value(),
-                         .clamp = activation.clamp.value_or(0.0F),
-                         .clamp_after = activation.clamp_after}};
-}
-
-bool has_bias(const ExpertsSpec& experts) { return experts.gate_up_bias || experts.down_bias; }
-
 }  // namespace
 
-Element element_of(DType dtype) {
-  switch (dtype) {
-    case DType::kF32:
-      return Element::kF32;
-    case DType::kF16:
-      return Element::kF16;
-    case DType::kBF16:
-      return Element::kBF16;
-    case DType::kI32:
-      return Element::kI32;
-    case DType::kI64:
-      return Element::kI64;
-    default:
-      fail("dtype: expected one that needs no scales, got {}", to_string(dtype));
-  }
-}
-
-RoutingConfig routing_config(const Routing& routing, DType logits, bool has_selection_bias) {
-  return {.num_experts = routing.num_experts,
-          .top_k = routing.top_k,
-          .from_logits = true,
-          .logits = element_of(logits),
-          .score = score_kind(routing.score),
-          .has_selection_bias = has_selection_bias,
-          .normalize = routing.normalize,
-          .norm_min = routing.norm_min,
-          .norm_eps = routing.norm_eps,
-          .scale = routing.scale,
-          .num_groups = routing.num_groups,
-          .top_groups = routing.top_groups,
-          .group_top = routing.group_top};
-}
-
-RoutingConfig given_routing_config(int num_experts, int top_k) {
-  RoutingConfig config =
-      routing_config({.num_experts = num_experts, .top_k = top_k}, DType::kF32, false);
-  config.from_logits = false;
-  return config;
-}
-
-ExpertsConfig experts_config(const ExpertsSpec& routed, const std::optional<ExpertsSpec>& shared) {
-  return {.hidden = routed.hidden_width(),
-          .routed = bank_config(routed),
-          .shared = shared ? bank_config(*shared) : BankConfig{},
-          .has_bias = has_bias(routed) || (shared && has_bias(*shared))};
-}
-
-Program prepare_program(const InputConfig& input) {
-  return {.name = "prepare",
-          .purpose = "router GEMM in four tilings, and x quantised to FP8",
-          .source = source(definition(input), "prepare_kernels.cuh")};
+Program layer_program(const InputConfig& input, const RoutingConfig& routing,
+                      const ExpertsConfig& experts, int patience) {
+  std::string definitions = definition(input) + definition(routing) + definition(experts);
+  if (patience > 0) definitions += fmt::format("#define MOEFUSE_PATIENCE {}\n", patience);
+  return {.name = "layer",
+          .purpose = "router, experts and combine in one launch: persistent, on TMA and wgmma",
+          .source = source(definitions, "layer_kernel.cuh")};
 }
 
 Program route_program(const RoutingConfig& routing) {
   return {.name = "route",
           .purpose = "top-k, for when the router runs alone",
           .source = source(definition(routing), "route_kernel.cuh")};
-}
-
-Program experts_program(const RoutingConfig& routing, const ExpertsConfig& experts) {
-  return {.name = "experts",
-          .purpose =
-              "top-k, gather, gate/up, activation, down and combine: persistent, on TMA and wgmma",
-          .source = source(definition(routing) + definition(experts), "experts_kernel.cuh")};
 }
 
 }  // namespace moefuse::cuda

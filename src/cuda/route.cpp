@@ -4,6 +4,7 @@
 
 #include "cuda/arguments.h"
 #include "cuda/backend.h"
+#include "cuda/configs.h"
 #include "cuda/memo.h"
 #include "cuda/pipeline.h"
 #include "cuda/programs.h"
@@ -32,10 +33,12 @@ void route(const Tensor& logits, const Routing& routing,
   for (std::int64_t begin = 0; begin < logits.shape[0]; begin += kMaxLaunchTokens) {
     const std::int64_t end = std::min(begin + kMaxLaunchTokens, logits.shape[0]);
     const auto rows = [&](const Tensor& tensor) { return matrix_of(tensor.slice(0, begin, end)); };
-    const RouteParams params = {.source = {rows(logits), floats_of(selection_bias), {}, {}},
-                                .ids = rows(choice.ids),
-                                .weights = rows(choice.weights),
-                                .tokens = static_cast<int>(end - begin)};
+    RouteParams params{};
+    params.source.logits = rows(logits);
+    params.source.selection_bias = matrix_of(selection_bias);
+    params.source.recorded_ids = rows(choice.ids);
+    params.source.recorded_weights = rows(choice.weights);
+    params.tokens = static_cast<int>(end - begin);
     kernel.launch(route_shape(params.tokens), &params, stream);
   }
 }

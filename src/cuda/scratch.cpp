@@ -37,6 +37,11 @@ struct StreamScratch {
     bytes = 0;
     is_in_graph = false;
     buffer = allocate(device, wanted);
+    // On a stream of its own, so that it happens now even if the caller's is capturing. Beyond the
+    // counters, padding is read and never used, which a sanitizer would otherwise report.
+    const std::shared_ptr<void> zeroing = create_stream(device);
+    fill_bytes(device, buffer.get(), 0, wanted, {zeroing.get()});
+    synchronize(device, {zeroing.get()});
     bytes = wanted;
   }
 };

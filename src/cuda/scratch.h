@@ -8,6 +8,9 @@
 
 namespace moefuse::cuda {
 
+// A buffer starts with this many zero bytes, and whoever uses them must leave them so.
+inline constexpr std::size_t kZeroedScratchBytes = 128 << 10;
+
 // Holds a stream's buffer while one call's kernels are queued, so that another thread's kernels
 // cannot come between them.
 class ScratchLease {

@@ -14,10 +14,10 @@ struct WorkspaceLayout {
 
 // With a null `base`, only the size means anything.
 WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsConfig& experts,
-                                  int tokens, void* base);
+                                  int tokens, bool ids_are_given, void* base);
 
 // Longer inputs run in chunks of this many tokens. That caps the workspace, and keeps every offset
-// inside it within 32 bits.
+// inside it within 32 bits. With peers it is the limit of a call.
 int max_chunk_tokens(const RoutingConfig& routing, const ExpertsConfig& experts);
 
 }  // namespace moefuse::cuda

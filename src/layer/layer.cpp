@@ -3,22 +3,10 @@
 #include <utility>
 
 #include "core/argument.h"
-#include "core/validate.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "cuda/device.h"
+#include "layer/runner_for.h"
 
 namespace moefuse {
 namespace {
-
-template <typename Spec>
-std::shared_ptr<const detail::Runner> runner_for(const Spec& spec, Device device) {
-  validate(spec);
-  validate_has_data(spec);
-  if (device.kind == DeviceKind::kCpu) return cpu::make_runner(spec);
-  cuda::require_available(device.index);
-  return cuda::make_runner(spec);
-}
 
 bool has_tokens(const Tensor& input) { return input.shape[0] > 0; }
 

@@ -74,4 +74,10 @@ void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stre
   cpu::reduce(values, weights, out);
 }
 
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream stream) {
+  if (out.num_elements() == 0) return;
+  if (needs_gpu(out)) return cuda::gather(source, rows, out, stream);
+  cpu::gather(source, rows, out);
+}
+
 }  // namespace moefuse

@@ -1,5 +1,5 @@
-// The activation and the weighted sum on their own, for graphs whose GEMMs stay with their host.
-// Every tensor is F32, F16 or BF16, and the arithmetic is FP32.
+// Pieces of a layer on their own, for graphs whose GEMMs stay with their host, and for layers that
+// span ranks. The values are F32, F16 or BF16, and the arithmetic is FP32.
 #pragma once
 
 #include "moefuse/spec.h"
@@ -15,7 +15,11 @@ void activate(const Tensor& gate, const Tensor& up, const Activation& activation
 // both.
 void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stream stream = {});
 
-// The checks that those two begin with.
+// Row i of `out`, which is packed, becomes row `rows[i]` of `source`, or zeros where that I32 is
+// negative. All rows start on multiples of 16 bytes. Nothing is checked.
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream stream = {});
+
+// The checks that the first two begin with.
 void validate_activate_call(const Tensor& gate, const Tensor& up, const Activation& activation,
                             const Tensor& out);
 void validate_reduce_call(const Tensor& values, const Tensor& weights, const Tensor& out);

@@ -72,7 +72,7 @@ Values input_for(const Tensor& weights, Values x, Activations activations) {
 }
 
 bool has_fp8_activations(const ExpertsSpec& spec, Activations activations) {
-  return activations == Activations::kFp8 && spec.gate_up.dtype == DType::kF8E4M3;
+  return activations == Activations::kFp8 && takes_fp8_activations(spec);
 }
 
 double swiglu(double gate, double up, const Activation& activation) {

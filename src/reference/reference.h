@@ -54,7 +54,7 @@ enum class Activations : std::uint8_t {
   kExact,
   // Rounds where the GPU's FP8 path does: the input and the intermediate to e4m3, for each token
   // in groups of 128 with the scale max(|group|, 1e-30) / 448, and each expert's output to BF16.
-  // Experts whose weights are not FP8 stay exact.
+  // Experts that keep 16-bit activations there stay exact.
   kFp8,
   // Rounds where the CPU does: the input of each projection whose weights are in a GGUF format, to
   // integers from -127 to 127, in groups of 32 with the scale max(|group|, 1e-30) / 127.

@@ -139,7 +139,8 @@ TEST(ValidateCall, Logits) {
 }
 
 TEST(ValidateCall, ChoiceThatIsWritten) {
-  EXPECT_EQ(routing([](auto& s) { s.ids.dtype = kI64; }), "ids: expected dtype int32, got int64");
+  EXPECT_EQ(routing([](auto& s) { s.ids.dtype = kF32; }),
+            "ids: expected dtype int32 or int64, got float32");
   EXPECT_EQ(routing([](auto& s) { s.weights.dtype = kBF16; }),
             "weights: expected dtype float32, got bfloat16");
   EXPECT_EQ(routing([](auto& s) { s.ids.shape[1] = 1; }),

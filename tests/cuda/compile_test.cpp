@@ -10,6 +10,7 @@
 #include "checkpoint/presets.h"
 #include "cuda/backend.h"
 #include "cuda/jit_fixture.h"
+#include "cuda/peers.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -17,9 +18,9 @@ namespace {
 using testing::HasSubstr;
 using testing::Not;
 
-void expect_clean_build(const LayerSpec& spec, DType input) {
+void expect_clean_build(const std::vector<Program>& all) {
   const std::regex spills(R"((\d+) bytes stack frame, (\d+) bytes spill stores)");
-  for (const Binary& binary : compile(programs(spec, input))) {
+  for (const Binary& binary : compile(all)) {
     int kernels = 0;
     for (std::sregex_iterator match(binary.log.begin(), binary.log.end(), spills), end;
          match != end; ++match, ++kernels) {
@@ -42,7 +43,7 @@ class PresetKernels : public testing::TestWithParam<std::string> {
 
 TEST_P(PresetKernels, CompileWithoutSpillsOrSerialisedWgmma) {
   for (const DType input : {DType::kBF16, DType::kF16, DType::kF32}) {
-    expect_clean_build(checkpoint::preset_shapes(GetParam()), input);
+    expect_clean_build(programs(checkpoint::preset_shapes(GetParam()), input));
   }
 }
 
@@ -50,6 +51,66 @@ INSTANTIATE_TEST_SUITE_P(, PresetKernels, testing::ValuesIn(checkpoint::preset_n
                          [](const auto& test) {
                            return std::regex_replace(test.param, std::regex("-"), "_");
                          });
+
+// A layer of DeepSeek-V4-Flash's shape, with its routed experts in another format.
+struct OtherFormat {
+  std::string name;
+  DType weights;
+  // For groups of 32 in a row.
+  std::optional<DType> scales = {};
+  bool precise = false;
+  bool transposed = false;
+
+  friend std::ostream& operator<<(std::ostream& stream, const OtherFormat& format) {
+    return stream << format.name;
+  }
+};
+
+class FormatKernels : public testing::TestWithParam<OtherFormat> {};
+
+TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  const OtherFormat& format = GetParam();
+  LayerSpec spec = checkpoint::preset_shapes("deepseek-v4-flash");
+  const auto change = [&](Tensor& weights, std::optional<Tensor>& scales) {
+    const auto [experts, rows, depth] =
+        std::array{weights.shape[0], weights.shape[1], weights.shape[2]};
+    weights = format.transposed
+                  ? Tensor::view(nullptr, format.weights, {experts, depth, rows}).transposed()
+                  : Tensor::view(nullptr, format.weights,
+                                 {experts, rows, depth / values_per_element(format.weights)});
+    if (!format.precise) scales.reset();
+    if (format.scales) scales = Tensor::view(nullptr, *format.scales, {experts, rows, depth / 32});
+  };
+  change(spec.experts.gate_up, spec.experts.gate_up_scale);
+  change(spec.experts.down, spec.experts.down_scale);
+  spec.experts.precise = format.precise;
+  spec.experts.interleaved = format.transposed;
+  expect_clean_build(programs(spec, DType::kBF16));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , FormatKernels,
+    testing::Values(OtherFormat{"Bf16", DType::kBF16},
+                    OtherFormat{
+                        .name = "TransposedF16", .weights = DType::kF16, .transposed = true},
+                    OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
+                    OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
+                    OtherFormat{"Int4", DType::kI4x2, DType::kBF16}),
+    testing::PrintToStringParamName());
+
+TEST(PeerKernels, CompileWithoutSpillsOrSerialisedWgmma) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  constexpr int kRanks = 8;
+  LayerSpec shard = checkpoint::preset_shapes("deepseek-v3");
+  shard.experts.gate_up.shape[0] /= kRanks;
+  for (auto* scales : {&shard.experts.gate_up_scale, &shard.experts.down_scale}) {
+    scales->value().shape[0] /= kRanks;
+  }
+  shard.experts.down.shape[0] /= kRanks;
+  const CallKind call = {DType::kBF16, DType::kBF16, shard.routing.top_k, true};
+  expect_clean_build(detail::PeerRunner::config(shard, call, kRanks, 4096).programs());
+}
 
 std::string all_source(const LayerSpec& spec) {
   std::string text;
@@ -71,23 +132,6 @@ TEST(Programs, DifferWithEveryActivationParameter) {
     sources.insert(all_source(spec));
   }
   EXPECT_EQ(sources.size(), activations.size());
-}
-
-TEST(Programs, AreRefusedByNameForWhatTheKernelsLack) {
-  const LayerSpec spec = checkpoint::preset_shapes("deepseek-v3");
-  EXPECT_EQ(why_unsupported(spec), std::nullopt);
-
-  LayerSpec precise = spec;
-  precise.experts.precise = true;
-  EXPECT_THAT(why_unsupported(precise).value_or(""), HasSubstr("precise"));
-
-  LayerSpec wide = spec;
-  wide.shared->gate_up.dtype = DType::kF32;
-  EXPECT_THAT(why_unsupported(wide).value_or(""), HasSubstr("shared.gate_up"));
-
-  LayerSpec ragged = spec;
-  ragged.experts.down.strides[1] += 1;
-  EXPECT_THAT(why_unsupported(ragged).value_or(""), HasSubstr("multiples of 16 bytes"));
 }
 
 }  // namespace

@@ -59,6 +59,8 @@ SAME_FUNCTION(cu::Driver::context_push, cuCtxPushCurrent);
 SAME_FUNCTION(cu::Driver::context_pop, cuCtxPopCurrent);
 SAME_FUNCTION(cu::Driver::mem_alloc, cuMemAlloc);
 SAME_FUNCTION(cu::Driver::mem_free, cuMemFree);
+SAME_FUNCTION(cu::Driver::mem_alloc_host, cuMemAllocHost);
+SAME_FUNCTION(cu::Driver::mem_free_host, cuMemFreeHost);
 SAME_FUNCTION(cu::Driver::copy, cuMemcpy);
 SAME_FUNCTION(cu::Driver::copy_2d, cuMemcpy2DUnaligned);
 SAME_FUNCTION(cu::Driver::fill_async, cuMemsetD8Async);
@@ -86,7 +88,7 @@ SAME_FUNCTION(cu::Driver::launch, cuLaunchKernelEx);
 SAME_FUNCTION(cu::Driver::tensor_map_encode, cuTensorMapEncodeTiled);
 static_assert(
     kSamePrototype<decltype(cu::Driver::event_elapsed_ms.unchecked), decltype(cuEventElapsedTime)>);
-static_assert(sizeof(cu::Driver) == (1 + 40) * sizeof(void*), "add the new function above");
+static_assert(sizeof(cu::Driver) == (1 + 42) * sizeof(void*), "add the new function above");
 
 SAME_FUNCTION(rtc::Functions::version, nvrtcVersion);
 SAME_FUNCTION(rtc::Functions::create_program, nvrtcCreateProgram);
@@ -117,7 +119,9 @@ static_assert(cu::kProgrammaticStreamSerialization ==
               CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 static_assert(cu::kTensorMapUint8 == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(cu::kTensorMapNoInterleave == CU_TENSOR_MAP_INTERLEAVE_NONE);
+static_assert(cu::kTensorMapNoSwizzle == CU_TENSOR_MAP_SWIZZLE_NONE);
 static_assert(cu::kTensorMapSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B);
+static_assert(cu::kTensorMapL2Promotion128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 static_assert(cu::kTensorMapL2Promotion256 == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 static_assert(cu::kTensorMapFillZero == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 

@@ -51,7 +51,8 @@ void expect_complete_and_ordered(const Banks& banks, const QueueShape& shape) {
       ++done;
     }
   }
-  EXPECT_EQ(position, shape.down_items() + shape.routed_tiles * shape.routed_gate_up_blocks +
+  EXPECT_EQ(position, (shape.routed_tiles + shape.shared_tiles) * shape.down_blocks +
+                          shape.routed_tiles * shape.routed_gate_up_blocks +
                           shape.shared_tiles * shape.shared_gate_up_blocks);
   // Every block claims one position past the end.
   for (int i = 0; i <= shape.workers; ++i) {
@@ -84,6 +85,25 @@ TEST(Schedule, KeepsTilesThatShareWeightsAdjacent) {
     order.push_back({place.block, place.token_tile});
   }
   EXPECT_EQ(order, (decltype(order){{0, 0}, {0, 1}, {0, 2}, {1, 0}, {1, 1}, {1, 2}}));
+}
+
+TEST(Schedule, PairsCoverEveryTileOnceAndShareOnlyTheSameWeights) {
+  for (int tiles = 1; tiles <= 2 * kBandTiles + 3; ++tiles) {
+    constexpr int kItemsPerTile = 3;
+    std::set<std::array<int, 2>> seen;
+    for (int index = 0; index < tiles * kItemsPerTile; ++index) {
+      const TilePlace item = place_in_expert(index, tiles, kItemsPerTile);
+      const std::array shares = {share_of_pair(item, tiles, 0), share_of_pair(item, tiles, 1)};
+      for (const auto& [place, shares_weights] : shares) {
+        EXPECT_EQ(shares_weights, shares[0].place.block == shares[1].place.block);
+        // The queue orders gate/up before down band by band.
+        EXPECT_EQ(place.token_tile / kBandTiles, item.token_tile / kBandTiles);
+        EXPECT_LT(place.token_tile, tiles);
+        EXPECT_LT(place.block, 2 * kItemsPerTile);
+        EXPECT_TRUE(seen.insert({place.token_tile, place.block}).second);
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Layers under graphs, streams and threads.
 #include <array>
+#include <cstring>
 #include <future>
+#include <random>
 
 #include "cuda/device.h"
 #include "cuda/scratch.h"
@@ -132,13 +134,17 @@ TEST_P(Streams, OverlappingCallsGiveTheSerialBits) {
   for (const auto& job : jobs) job.wait();
 }
 
-TEST_P(Streams, NeedsNothingOfTheScratchMemorysContents) {
+TEST_P(Streams, LeavesItsCountersZeroAndNeedsNothingElseOfTheScratchMemory) {
   const Layer layer = make_layer();
   constexpr std::size_t kBytes = 8 << 20;
   for (const int tokens : {3, 300}) {
     const Tensor x = input(tokens);
     const Tensor expected = run(layer, x);
-    cuda::fill_bytes(0, cuda::ScratchLease(0, {}, kBytes).data(), 0xFF, kBytes, {});
+    const Tensor scratch =
+        Tensor::view(cuda::ScratchLease(0, {}, kBytes).data(), DType::kI32, {kBytes / 4}, kGpu);
+    constexpr std::int64_t kCounters = cuda::kZeroedScratchBytes / 4;
+    EXPECT_TRUE(same_bits(scratch.slice(0, 0, kCounters), zeros(DType::kI32, {kCounters})));
+    fill(scratch.slice(0, kCounters, kBytes / 4), -1);
     EXPECT_TRUE(same_bits(run(layer, x), expected));
   }
 }
@@ -157,6 +163,36 @@ TEST_P(Streams, EveryBatchSizeGivesTheSameBitsWithTheWarmedKernels) {
 }
 
 MOEFUSE_TEST_ON(Streams, gpu_backends());
+
+class FullStreams : public Streams {};
+MOEFUSE_TEST_ON(FullStreams, {gpu_backends().front()});
+
+TEST_P(FullStreams, AHundredThousandCallsOfRandomSizesGiveTheSameBits) {
+  constexpr std::int64_t kPool = 1024;
+  constexpr int kCallsAtOnce = 1000;
+  const Layer layer = make_layer();
+  const Tensor x = input(kPool);
+  const Tensor expected = run(layer, x);
+  const Tensor out = output(kCallsAtOnce * kPool / 8);
+  std::mt19937 random(1);
+  for (int round = 0; round < 100; ++round) {
+    std::vector<std::array<std::int64_t, 3>> calls;
+    std::int64_t row = 0;
+    for (int call = 0; call < kCallsAtOnce; ++call) {
+      const std::int64_t tokens = 1 + std::int64_t(random() % (call % 50 == 0 ? kPool : 32));
+      const auto first = std::int64_t(random() % (kPool - tokens + 1));
+      layer(x.slice(0, first, first + tokens), out.slice(0, row, row + tokens));
+      calls.push_back({first, tokens, row});
+      row += tokens;
+    }
+    const Tensor results = out.slice(0, 0, row).to(Device::cpu());
+    for (const auto [first, tokens, at] : calls) {
+      ASSERT_EQ(
+          std::memcmp(results[at].data, expected[first].data, tokens * expected[0].num_bytes()), 0)
+          << tokens << " tokens in round " << round;
+    }
+  }
+}
 
 }  // namespace
 }  // namespace moefuse::test

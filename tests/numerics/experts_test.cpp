@@ -8,8 +8,11 @@
 namespace moefuse::test {
 namespace {
 
-// The GPU rounds each expert's output to BF16.
-double tolerance(const Backend& backend) { return 1e-5 + (backend.is_gpu() ? 0x1p-8 : 0); }
+// The GPU rounds each expert's output to BF16. With BF16 weights it rounds the intermediate too.
+double tolerance(const Backend& backend) {
+  const int roundings = !backend.is_gpu() ? 0 : backend.format == DType::kBF16 ? 2 : 1;
+  return 1e-5 + roundings * 0x1p-8;
+}
 
 void expect_rows(const Backend& backend, const Tensor& out, double first, double rest = 0) {
   const reference::Values values = values_of(out);
@@ -43,6 +46,7 @@ struct KnownOutput {
 std::vector<KnownOutput> known_outputs() {
   const Activation plain;
   const Activation oai = Activation::named("swigluoai");
+  const Activation situ = Activation::named("situ");
   std::vector<LoneWeights> powers;
   for (int e = 0; e < kLoneShape.experts; ++e) powers.push_back(returning(1 << e));
   return {
@@ -63,12 +67,6 @@ std::vector<KnownOutput> known_outputs() {
       {"EverySlotSkipped", plain, powers, 0, {{-1, -1, 1000, -7}, {kNan}}},
       // 1 + 2^30 - 2^30 + 2 is 3 with a wider sum, and 1 in the order of the experts.
       {"SlotsAddInOrderInFp32", plain, powers, 2, {{3, 2, 1, 0}, {0.125, 0x1p28, -0x1p29, 2}}},
-  };
-}
-
-std::vector<KnownOutput> known_outputs_on_the_cpu() {
-  const Activation situ = Activation::named("situ");
-  return {
       {"ErfGelu", Activation::named("geglu"), {{-3, 1}}, -0.0040496941},
       {"TanhGelu", Activation::named("geglu_tanh"), {{-3, 1}}, -0.0036373921},
       {"TanhGeluOfAVeryNegativeGate", Activation::named("geglu_tanh"), {{-256, 1}}, 0},
@@ -81,9 +79,6 @@ std::vector<KnownOutput> known_outputs_on_the_cpu() {
 
 using KnownOutputTest = TableTest<KnownOutput>;
 MOEFUSE_TEST_TABLE(KnownOutputTest, known_outputs(), every_backend());
-INSTANTIATE_TEST_SUITE_P(CpuOnly, KnownOutputTest,
-                         cases(known_outputs_on_the_cpu(), cpu_backends()),
-                         testing::PrintToStringParamName());
 
 TEST_P(KnownOutputTest, Gives) {
   ExpertsSpec spec = lone_experts(row().experts, backend().format);
@@ -139,10 +134,7 @@ TEST_P(ExpertsTest, WideIdsAreNotCutTo32Bits) {
   expect_rows(backend(), run(experts, lone_input(1), choice), 2);
 }
 
-class CpuExpertsTest : public ExpertsTest {};
-MOEFUSE_TEST_ON(CpuExpertsTest, cpu_backends());
-
-TEST_P(CpuExpertsTest, SquaredReluHasNoGate) {
+TEST_P(ExpertsTest, SquaredReluHasNoGate) {
   ExpertsSpec spec = lone_experts({{7, 3}, {7, -3}}, backend().format);
   spec.activation = Activation::named("relu2");
   spec.gate_up = spec.gate_up.slice(1, kLoneShape.inner, spec.gate_up.shape[1]);
@@ -152,20 +144,23 @@ TEST_P(CpuExpertsTest, SquaredReluHasNoGate) {
 }
 
 // On the output, the weight would give SiLU(4) = 3.928.
-TEST_P(CpuExpertsTest, WeightGoesOnTheInput) {
+TEST_P(ExpertsTest, WeightGoesOnTheInput) {
   ExpertsSpec spec = lone_experts({{4, 4}}, backend().format);
   spec.weight_on_input = true;
   expect_rows(backend(), run_once(spec, lone_input(2), {{0, -1}, {0.25}}), 0.73105858);
 }
 
-TEST_P(CpuExpertsTest, IdentityExpertsFollowTheOthers) {
+TEST_P(ExpertsTest, IdentityExpertsFollowTheOthers) {
   ExpertsSpec spec = lone_experts({returning(16)}, backend().format);
   spec.identity_experts = 2;
   expect_rows(backend(), run_once(spec, lone_input(2), {{9, 0, 10, 8}, {1, 2, 4, 8}}), 1 + 32 + 8);
 }
 
+class NibblesTest : public ExpertsTest {};
+MOEFUSE_TEST_ON(NibblesTest, every_device());
+
 // Gate 0.5 * 64 from the low nibble, up 1 * 2^-3 from the high one.
-TEST(Mxfp4, LowNibbleComesFirst) {
+TEST_P(NibblesTest, LowOneComesFirst) {
   const ExpertsSpec spec{.gate_up = zeros(DType::kF4E2M1x2, {1, 64, 16}),
                          .down = zeros(DType::kF4E2M1x2, {1, 32, 16}),
                          .gate_up_scale = make_tensor(DType::kF8E8M0, {1, 64, 1}, {127}),
@@ -176,7 +171,7 @@ TEST(Mxfp4, LowNibbleComesFirst) {
   const Tensor x = zeros(DType::kF32, {1, 32});
   fill(element(x, {0, 0}), 64);
   fill(element(x, {0, 1}), 0.125);
-  expect_rows({}, run(Experts(spec), x, Slots{}.for_tokens(1)), 0.5 * 32 * 0.125);
+  expect_rows(backend(), run_once(spec, x), 0.5 * 32 * 0.125);
 }
 
 class ScalesTest : public ExpertsTest {};

@@ -1,10 +1,9 @@
-// The formats and options that run on the CPU alone, against float64 and for the same bits.
+// The formats and options of the experts, against float64 and for the same bits.
 #include <omp.h>
 
 #include <functional>
 #include <random>
 
-#include "cuda/backend.h"
 #include "numerics/instruction_sets.h"
 #include "reference/compare.h"
 #include "support/backends.h"
@@ -92,6 +91,8 @@ void transpose(ExpertsSpec& spec) {
   }
 }
 
+void keep_16_bits(ExpertsSpec& spec) { spec.precise = true; }
+
 void weigh_input(ExpertsSpec& spec) { spec.weight_on_input = true; }
 
 // The last two of the routed experts.
@@ -144,11 +145,15 @@ std::vector<Options> options() {
       {"Fp8Tensors", {quantised(kF8E4M3, kF32, kAll, kAll)}},
       {"Fp8OneScaleForGateAndUp", {quantised(kF8E4M3, kF32, 0, kAll)}},
       {"Fp8WithoutGate", {activation("relu2"), quantised(kF8E4M3, kF32, 128, 128)}},
+      {"Fp8Precise", {keep_16_bits}, kF8E4M3},
+      {"Fp8WeightOnInput", {weigh_input, activation("situ")}, kF8E4M3},
+      {"Fp8ChannelsInterleaved", {quantised(kF8E4M3, kF32, 1, kAll), interleave}},
       {"Mxfp4", {mxfp4}},
+      {"Mxfp4BesideFp8", {}, kF8E4M3, [=](LayerSpec& spec) { mxfp4(spec.experts); }},
       {"Mxfp4Interleaved", {mxfp4, activation("swigluoai"), interleave}},
       {"Int4", {quantised(kI4x2, kBF16, 1, 32)}},
       {"Int4Groups128", {quantised(kI4x2, kF16, 1, 128)}},
-      {"TransposedF32", {transpose}, kF32},
+      {"Transposed", {transpose}},
       {"TransposedWithoutGate", {activation("relu2"), transpose}, kF16},
       {"TransposedAndInterleaved", {interleave, transpose}},
       {"ExpertScale",
@@ -169,10 +174,12 @@ std::vector<Options> options() {
 
 using OptionsTest = TableTest<Options>;
 MOEFUSE_TEST_TABLE(OptionsTest, options(), {{"cpu"}});
+INSTANTIATE_TEST_SUITE_P(F32, OptionsTest,
+                         cases<Options>({{"Transposed", {transpose}, kF32}}, {{"cpu"}}),
+                         testing::PrintToStringParamName());
 
 TEST_P(OptionsTest, MatchFloat64WithTheSameBitsInEveryTile) {
   const LayerSpec spec = row().layer();
-  EXPECT_NE(cuda::why_unsupported(spec), std::nullopt);
   const Layer layer(spec);
   const Tensor x = random_input(70, kHidden, kF32);
   const reference::Values expected = reference::layer(
@@ -190,16 +197,36 @@ TEST_P(OptionsTest, MatchFloat64WithTheSameBitsInEveryTile) {
   });
 }
 
+using GpuOptionsTest = TableTest<Options>;
+MOEFUSE_TEST_TABLE(GpuOptionsTest, options(), {gpu_backends().front()});
+
+// The batch runs in pairs of blocks, and the parts reach every width of tile without them.
+TEST_P(GpuOptionsTest, MatchFloat64WithTheSameBitsInEveryTile) {
+  const LayerSpec spec = row().layer();
+  const Layer layer = backend().load(spec);
+  const Tensor x = random_input(400, kHidden, kF32);
+  const Tensor out = run(layer, x);
+  EXPECT_TRUE(backend().is_accurate(out, spec, x, ids_of(run_router(layer, x).ids)));
+  for (const std::int64_t tokens : {1, 7, 30, 60, 190}) {
+    EXPECT_TRUE(same_bits(run(layer, x.slice(0, 3, 3 + tokens)), out.slice(0, 3, 3 + tokens)))
+        << tokens;
+  }
+}
+
+using StorageTest = BackendTest;
+MOEFUSE_TEST_ON(StorageTest, every_device());
+
 // The matrices of the shared expert are square, so their shape cannot tell how they are stored.
-TEST(Storage, DoesNotChangeTheBits) {
+TEST_P(StorageTest, DoesNotChangeTheBits) {
   LayerRecipe recipe = kRecipe;
   recipe.hidden = recipe.shared_inner;
   const Tensor x = random_input(9, recipe.hidden, kF32);
   const auto expect_same = [&](const LayerSpec& spec, const std::vector<Change>& changes) {
     LayerSpec changed = spec;
     change_both(changed, changes);
-    for_each_instruction_set(
-        [&] { EXPECT_TRUE(same_bits(run(Layer(changed), x), run(Layer(spec), x))); });
+    for_each_instruction_set([&] {
+      EXPECT_TRUE(same_bits(run(backend().load(changed), x), run(backend().load(spec), x)));
+    });
   };
   LayerSpec spec = random_layer(recipe, kBF16);
   expect_same(spec, {interleave});

@@ -128,7 +128,7 @@ def test_from_pretrained(tmp_path):
         moefuse.Layer.from_pretrained(tmp_path, device="tpu")
     with pytest.raises(RuntimeError, match="cuda:99"):
         moefuse.Layer.from_pretrained(tmp_path, device=torch.device("cuda", 99))
-    with pytest.raises(ValueError, match=r"group: .*not implemented"):
+    with pytest.raises(ValueError, match=r"group: expected a .*process group.* got object"):
         moefuse.Layer.from_pretrained(tmp_path, group=object())
 
 

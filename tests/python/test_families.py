@@ -7,6 +7,7 @@ import torch
 
 import moefuse
 from float64 import worst_error
+from small_layer import needs_gpu
 from small_models import HIDDEN, MODELS, block_output, build, last_block, probe_inputs
 
 # Against Transformers in float32 on the same weights. In bfloat16, the output is rounded.
@@ -52,6 +53,22 @@ def test_loaded_and_patched(tmp_path, name, dtype):
     x, token_ids = probe_inputs(dtype)
     expected = block_output(reference, x.float(), token_ids).double()
     assert worst_error(block_output(block, x, token_ids), expected) < BOUNDS[dtype]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_patched_on_cuda(name):
+    model = build(name, torch.bfloat16)
+    reference = last_block(copy.deepcopy(model).float())[0]
+    report = moefuse.patch(model.cuda())
+    assert all(block.replaced for block in report.blocks), str(report)
+    block = last_block(model)[0]
+    if name == "gemma4_text":
+        block.router = copy.deepcopy(reference.router).cuda()
+    x, token_ids = probe_inputs(torch.bfloat16)
+    expected = block_output(reference, x.float(), token_ids).double()
+    actual = block_output(block, x.cuda(), token_ids.cuda()).cpu()
+    assert worst_error(actual, expected) < BOUNDS[torch.bfloat16]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import moefuse
-from small_layer import ROUTING, make_experts, make_layer, make_weights, needs_gpu, randn, tokens
+from small_layer import ROUTING, make_layer, make_weights, needs_gpu, randn, tokens
 
 E, K, H, WIDTH = 4, 2, 96, 64
 X = randn(6, H)
@@ -145,10 +145,19 @@ def test_bad_options(call, message):
 
 
 @needs_gpu
-def test_the_gpu_refuses_by_name():
-    weights = make_weights(torch.Tensor.cuda)
-    with pytest.raises(ValueError, match="weight_on_input: not implemented on the GPU"):
-        make_experts(weights, weight_on_input=True)
+def test_routing_is_recorded_and_replayed_in_a_cuda_graph():
+    layer, x = make_layer(make_weights(torch.Tensor.cuda)), tokens(40).cuda()
+    ids, weights = (torch.zeros_like(part) for part in layer.route(x))
     counts = torch.zeros(ROUTING.num_experts, dtype=torch.int64, device="cuda")
-    with pytest.raises(ValueError, match="counts: not implemented on the GPU"):
-        make_layer(weights)(tokens(1).cuda(), counts=counts)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        recorded = layer(x, record=(ids, weights), counts=counts)
+        replayed = layer(x, replay=ids)
+    for _ in range(2):
+        x.neg_()
+        counts.zero_()
+        graph.replay()
+        assert torch.equal(recorded, layer(x))
+        assert torch.equal(replayed, recorded)
+        assert all(map(torch.equal, (ids, weights), layer.route(x)))
+        assert torch.equal(counts, ids.flatten().bincount(minlength=len(counts)))

@@ -18,7 +18,16 @@ def python(*arguments, **environment):
 
 
 def test_public_names():
-    names = ["Activation", "Experts", "Layer", "Routing", "fusion_counts", "patch", "route"]
+    names = [
+        "Activation",
+        "Experts",
+        "Layer",
+        "Routing",
+        "experts_of",
+        "fusion_counts",
+        "patch",
+        "route",
+    ]
     assert sorted(moefuse.__all__) == names
     assert all(callable(getattr(moefuse, name)) for name in moefuse.__all__)
     assert not hasattr(moefuse, "native")

@@ -4,7 +4,9 @@ Transformers' block in float32, with the values that the codes stand for, is the
 """
 
 import json
+import os
 import re
+import subprocess
 from itertools import product
 
 import pytest
@@ -15,6 +17,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moefuse
 from float64 import worst_error
+from small_layer import needs_gpu
 from small_models import VISION, WIDTH, build, last_block, probe_inputs
 from test_families import assert_loads
 
@@ -135,8 +138,8 @@ def copy_of(model):
     return model
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_format(tmp_path, format):
+def publish(tmp_path, format):
+    """Writes a checkpoint, and returns a float32 model of the same values."""
     family, options, routed, shared = FORMATS[format]
     build(family).save_pretrained(tmp_path)
     values = read(tmp_path)
@@ -154,7 +157,31 @@ def test_format(tmp_path, format):
     rewrite(tmp_path, values)
     reference = reference_in(tmp_path, family)
     rewrite(tmp_path, stored, **options)
-    assert_loads(tmp_path, reference, torch.float32)
+    return reference
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_format(tmp_path, format):
+    assert_loads(tmp_path, publish(tmp_path, format), torch.float32)
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", [*FORMATS, "bfloat16", "float16"])
+def test_format_passes_the_check_on_cuda(tmp_path, format):
+    if format in FORMATS:
+        publish(tmp_path, format)
+        # Published checkpoints keep in BF16 what they do not quantise.
+        stored = read(tmp_path)
+        for name, tensor in stored.items():
+            if name.endswith("_proj.weight") and tensor.dtype == torch.float32:
+                stored[name] = tensor.bfloat16()
+        save_file(stored, tmp_path / "model.safetensors")
+    else:
+        build("gpt_oss", getattr(torch, format)).save_pretrained(tmp_path)
+    command = [os.environ.get("MOEFUSE_COMMAND", "moefuse"), "check", tmp_path, "--layer=1"]
+    options = ["--device=cuda", "--tokens=1,7,64,513,4096"]
+    result = subprocess.run(command + options, capture_output=True, text=True, timeout=600)
+    assert result.stdout.endswith("\npassed\n"), result.stdout + result.stderr
 
 
 def test_gpt_oss_mxfp4_against_transformers_own_decoder(tmp_path):

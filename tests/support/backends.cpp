@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "core/layout.h"
 #include "cuda/device.h"
 #include "reference/compare.h"
 #include "support/tensors.h"
@@ -21,9 +22,9 @@ Operation construct(const Backend& backend, const Spec& spec) {
 }
 
 template <typename Oracle>
-testing::AssertionResult judge(const Backend& backend, const Tensor& out, const Oracle& oracle) {
+testing::AssertionResult judge(const Tensor& out, bool in_fp8, const Oracle& oracle) {
   std::optional<reference::Values> quantised;
-  if (backend.is_gpu()) quantised = oracle(reference::Activations::kFp8);
+  if (in_fp8) quantised = oracle(reference::Activations::kFp8);
   const reference::Verdict verdict =
       reference::judge(values_of(out), oracle(reference::Activations::kExact), quantised);
   if (verdict.failure) return testing::AssertionFailure() << *verdict.failure;
@@ -59,7 +60,11 @@ std::vector<Backend> gpu_backends() {
           {"cuda_swap1", Device::cuda(), DType::kF8E4M3, "1"}};
 }
 
-std::vector<Backend> every_backend() { return joined(cpu_backends(), gpu_backends()); }
+std::vector<Backend> every_backend() {
+  return joined(joined(cpu_backends(), gpu_backends()),
+                {{"cuda_bf16", Device::cuda(), DType::kBF16}});
+}
+
 std::vector<Backend> fp8_backends() { return joined({{"cpu"}}, gpu_backends()); }
 std::vector<Backend> every_device() { return {{"cpu"}, {"cuda", Device::cuda()}}; }
 
@@ -83,15 +88,18 @@ Choice Backend::route(const Tensor& logits, const Routing& routing,
 
 testing::AssertionResult Backend::is_accurate(const Tensor& out, const ExpertsSpec& spec,
                                               const Tensor& x, const Choice& choice) const {
-  return judge(*this, out, [&](reference::Activations activations) {
-    return reference::experts(spec, values_of(x), ids_of(choice.ids), values_of(choice.weights),
-                              activations);
-  });
+  return judge(out, is_gpu() && takes_fp8_activations(spec),
+               [&](reference::Activations activations) {
+                 return reference::experts(spec, values_of(x), ids_of(choice.ids),
+                                           values_of(choice.weights), activations);
+               });
 }
 
 testing::AssertionResult Backend::is_accurate(const Tensor& out, const LayerSpec& spec,
                                               const Tensor& x, const reference::Ids& ids) const {
-  return judge(*this, out, [&](reference::Activations activations) {
+  const bool in_fp8 =
+      takes_fp8_activations(spec.experts) || (spec.shared && takes_fp8_activations(*spec.shared));
+  return judge(out, is_gpu() && in_fp8, [&](reference::Activations activations) {
     return reference::layer(spec, values_of(x), ids, activations);
   });
 }

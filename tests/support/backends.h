@@ -38,7 +38,7 @@ struct Backend {
                                        const reference::Ids& ids) const;
 };
 
-// Each weight format on the CPU, and each orientation on the GPU.
+// Each plain weight format on the CPU; on the GPU, FP8 in each orientation, and BF16.
 std::vector<Backend> every_backend();
 std::vector<Backend> cpu_backends();
 std::vector<Backend> gpu_backends();

@@ -1,9 +1,10 @@
-// What the warps of one block of the expert kernel share. Needs `kRouting` and `kExperts`.
+// What the warps of one block of the layer kernel share.
 #pragma once
 
 #include "cuda/kernels/choose.cuh"
 #include "cuda/kernels/copy.cuh"
-#include "cuda/kernels/schedule.h"
+#include "cuda/kernels/peers.cuh"
+#include "cuda/kernels/tile.cuh"
 #include "cuda/kernels/wgmma.cuh"
 
 namespace moefuse::cuda {
@@ -14,58 +15,66 @@ constexpr int kMathThreads = kMathWarps * kWarpSize;
 constexpr int kSchedulerWarp = kMathWarps;
 constexpr int kWeightWarp = kMathWarps + 1;
 constexpr int kGatherThreads = 2 * kWarpSize;
-constexpr int kFirstGatherThread = kExpertsThreads - kGatherThreads;
-static_assert(kFirstGatherThread == (kWeightWarp + 1) * kWarpSize);
+static_assert((kWeightWarp + 1) * kWarpSize + kGatherThreads == kLayerThreads);
 
 constexpr int kStages = 4;
+constexpr int kMaxLogitsStages = 8;
 // The tile being multiplied, and the next one, whose loads have begun.
 constexpr int kTilesInFlight = 2;
-// Tokens of a swapped tile that pass through shared memory at once to be quantised.
+// Tokens of a swapped tile that pass through shared memory at once on their way to be stored.
 constexpr int kExchangeTokens = 16;
-
-constexpr bool kHasShared = kExperts.shared.width > 0;
-constexpr int kHidden = kExperts.hidden;
-constexpr int kDownBlocks = ceil_div(kHidden, kTileWeightRows);
 
 MOEFUSE_INLINE void sync_math_warps() { sync_threads<1, kMathThreads>(); }
 
-// Up to 128 slots of one expert, times 256 rows of its weights.
-struct Tile {
-  Phase phase;
-  bool in_shared_bank;
-  // No other tile reads these weights.
-  bool is_only_reader;
-  // For a down tile: the scheduler saw that its gate/up tiles had finished.
-  bool input_is_ready;
-  int expert;
-  // Numbered through the bank.
-  int token_tile;
-  int block;
-  int tokens;
-  int slots[kTileTokens];
-  // Each slot's row of x or of the intermediate. Entries past `tokens` are valid rows too, whose
-  // products are never stored.
-  uint32_t input_rows[kTileTokens];
+MOEFUSE_INLINE int cluster_blocks(const LayerParams& params) { return params.paired ? 2 : 1; }
 
-  MOEFUSE_INLINE bool is_shared() const { return kHasShared && in_shared_bank; }
-  MOEFUSE_INLINE bool is_down() const { return phase == Phase::kDown; }
-  MOEFUSE_INLINE int bank() const { return is_shared() ? kSharedBank : kRoutedBank; }
-  MOEFUSE_INLINE int expert_width() const {
-    return is_shared() ? kExperts.shared.width : kExperts.routed.width;
-  }
-  MOEFUSE_INLINE int gate_up_blocks() const { return ceil_div(expert_width(), kBlock); }
-  MOEFUSE_INLINE int depth() const { return is_down() ? expert_width() : kHidden; }
-  MOEFUSE_INLINE int depth_blocks() const { return ceil_div(depth(), kBlock); }
+MOEFUSE_INLINE bool splits_tiles(const LayerParams& params) {
+  constexpr bool kMaySplit = kExperts.may_split_tiles();
+  return kMaySplit && params.splits_tiles;
+}
 
-  MOEFUSE_INLINE int first_weight_row(int half) const {
-    return is_down() ? (block * kHalves + half) * kBlock : half * expert_width() + block * kBlock;
+MOEFUSE_INLINE bool is_self_routed(const LayerParams& params) {
+  return !kHasPeers && params.tokens <= kMaxSelfRoutedTokens;
+}
+
+MOEFUSE_INLINE uint32_t* fetched_rows(const Workspace& workspace, int expert) {
+  return workspace.expert_counts + expert * kCounterStride + 1;
+}
+
+// One step's operands: the two halves of weights from the front, and the tokens at the back.
+struct Stage {
+  static constexpr int kTiles = 3;
+
+  template <typename F>
+  MOEFUSE_INLINE const SwizzledTile<kTileTokens>& tokens(int part = 0) const {
+    static_assert(kHalves * F::kHalfBytes + F::kTokenParts * sizeof(tiles[0]) <= sizeof(tiles));
+    return tiles[kTiles - F::kTokenParts + part];
   }
-  MOEFUSE_INLINE const ProjectionWeights& weights(const ExpertsParams& params) const {
-    return is_down() ? params.banks[bank()].down : params.banks[bank()].gate_up;
+
+  SwizzledTile<kBlock> tiles[kTiles];
+};
+
+// A tile's last stage may not be full.
+template <typename F>
+MOEFUSE_INLINE int steps_in_stage(int steps_left, int steps_per_stage) {
+  return F::kIsPacked ? min(steps_left, steps_per_stage) : 1;
+}
+
+// Where the tokens lie in a stage, in rows of 128 bytes. A stage of two steps has a tile of weights
+// for each, and all their tokens in the last tile.
+template <typename F>
+struct TokenRows {
+  MOEFUSE_INLINE explicit TokenRows(int steps_per_stage)
+      : first((Stage::kTiles - (steps_per_stage > 1 ? 1 : F::kTokenParts)) * kTileTokens),
+        per_part(steps_per_stage > 1 ? kMaxNarrowTokens : kTileTokens) {}
+
+  MOEFUSE_INLINE uint32_t offset(int step_in_stage, int part) const {
+    constexpr int kRowBytes = SwizzledTile<kTileTokens>::kRowBytes;
+    return (first + (step_in_stage * F::kTokenParts + part) * per_part) * kRowBytes;
   }
-  MOEFUSE_INLINE uint32_t* finished_gate_up(const ExpertsParams& params) const {
-    return params.workspace.banks[bank()].finished_gate_up + token_tile;
-  }
+
+  int first;
+  int per_part;
 };
 
 // A position in the ring of stages. Each role keeps its own, and they all take the same steps.
@@ -91,37 +100,50 @@ class Cursor {
 };
 
 struct BlockState {
-  SwizzledTile<kBlock> weights[kStages][kHalves];
-  SwizzledTile<kTileTokens> tokens[kStages];
+  // The router GEMM borrows them before the first tile.
+  Stage stages[kStages];
   alignas(16) float token_scales[kStages][kTileTokens][kScalesPerPiece];
   alignas(8) float weight_scales[kStages][kHalves];
   // The padding spreads a fragment's tokens over the banks.
   alignas(16) float exchange[kExchangeTokens][kBlock + 4];
   Tile tiles[kTilesInFlight];
 
-  int expert_counts[kNumExperts];
+  int expert_counts[kExperts.num_experts];
   // Token tiles in this expert and all before it.
-  uint16_t tiles_through[kNumExperts];
-  int first_token;
+  uint16_t tiles_through[kExperts.num_experts];
+  int claimed_item;
   int first_position;
-  int down_items;
+  int peer_tokens;
+  bool has_lost_peer;
   // Used when the block routes the tokens itself.
   int32_t ids[kMaxSelfRoutedTokens * kTopK];
   float routing_weights[kMaxSelfRoutedTokens * kTopK];
 
+  Barrier logits_full[kMaxLogitsStages];
+  Barrier logits_empty[kMaxLogitsStages];
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
   Barrier tile_posted[kTilesInFlight];
   Barrier tile_stored[kTilesInFlight];
   Barrier tile_wanted;
+  Barrier outputs_ready;
+  // The gather warps take no steps in a fetch tile, so nothing else shows that they have read it.
+  Barrier fetch_seen;
   Mailbox claimed_position;
 
-  MOEFUSE_INLINE void init_barriers(int cluster_blocks) {
+  MOEFUSE_INLINE void init_barriers(const LayerParams& params) {
+    if (is_on_wgmma(params.logits_method)) {
+      const int warps = tile_of(params.logits_method).tokens / kWarpRows;
+      for (Barrier& barrier : logits_full) barrier.init(1);
+      for (Barrier& barrier : logits_empty) barrier.init(warps);
+    }
     for (Barrier& barrier : stage_full) barrier.init(1 + kHalves + kGatherThreads);
-    for (Barrier& barrier : stage_empty) barrier.init(kMathWarps * cluster_blocks);
+    for (Barrier& barrier : stage_empty) barrier.init(kMathWarps * cluster_blocks(params));
     for (Barrier& barrier : tile_posted) barrier.init(1);
     for (Barrier& barrier : tile_stored) barrier.init(kMathWarps);
-    tile_wanted.init(cluster_blocks);
+    tile_wanted.init(cluster_blocks(params));
+    outputs_ready.init(1);
+    if constexpr (kHasPeers) fetch_seen.init(kGatherThreads / kWarpSize);
     claimed_position.init();
     fence_async_proxy();  // The barriers exist before the first box lands on them.
   }
@@ -135,13 +157,34 @@ struct BlockState {
   MOEFUSE_INLINE void wait_until_empty(Cursor cursor) {
     stage_empty[cursor.stage()].wait(cursor.lap() - 1);
   }
+
+  MOEFUSE_INLINE int id_of(const LayerParams& params, int slot) const {
+    return is_self_routed(params) ? ids[slot] : params.workspace.ids[slot];
+  }
+
+  MOEFUSE_INLINE float weight_of(const LayerParams& params, int bank, int slot) const {
+    if (bank == kSharedBank) {
+      return kExperts.has_shared_gate ? params.workspace.shared_weights[slot] : 1.0F;
+    }
+    return is_self_routed(params) ? routing_weights[slot] : params.workspace.weights[slot];
+  }
+
+  // A tile's rows are in memory when `counter` has reached `count`.
+  struct Progress {
+    const uint32_t* counter;
+    uint32_t count;
+  };
+
+  // For a tile that has to wait: a down tile, or with peers any routed one.
+  MOEFUSE_INLINE Progress input_progress(const LayerParams& params, const Tile& tile) const {
+    if (kHasPeers && !tile.is_down()) {
+      return {fetched_rows(params.workspace, tile.expert),
+              static_cast<uint32_t>(expert_counts[tile.expert])};
+    }
+    return {tile.finished_gate_up(params), static_cast<uint32_t>(tile.gate_up_blocks())
+                                               << splits_tiles(params)};
+  }
 };
-static_assert(sizeof(BlockState) <= kExpertsSharedBytes);
-
-MOEFUSE_INLINE int cluster_blocks(const ExpertsParams& params) { return params.paired ? 2 : 1; }
-
-MOEFUSE_INLINE bool is_self_routed(const ExpertsParams& params) {
-  return params.tokens <= kMaxSelfRoutedTokens;
-}
+static_assert(sizeof(BlockState) <= kLayerSharedBytes);
 
 }  // namespace moefuse::cuda

@@ -46,12 +46,14 @@ struct RankKeys {
 };
 
 using ExpertKeys = RankKeys<kNumExperts>;
+// One for each expert, spread over the warp as the keys are.
+using LaneValues = float[kExpertsPerLane];
 
 // Turns a token's logits into scores. Softmax has to see the whole row first.
 class Scorer {
  public:
   // Entries past the last expert are -infinity.
-  MOEFUSE_INLINE explicit Scorer(const float (&logits)[kExpertsPerLane]) {
+  MOEFUSE_INLINE explicit Scorer(const LaneValues& logits) {
     if constexpr (kRouting.score == ScoreKind::kSoftmax) {
       float largest = logits[0];
 #pragma unroll
@@ -111,26 +113,27 @@ MOEFUSE_INLINE void keep_best_groups(ExpertKeys& experts) {
   experts = kept;
 }
 
-// Lane j < k holds the token's choice j.
+// Lane j < k holds the token's choice j, and the other lanes a skipped slot.
 struct LaneChoice {
   int id;
   float weight;
 };
 
-MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int token) {
-  const auto logit_of = [&](int id) {
-    return load_float(source.logits, kRouting.logits, token, id);
-  };
-  float logits[kExpertsPerLane];
-  float biases[kExpertsPerLane];
-#pragma unroll
-  for (int i = 0; i < kExpertsPerLane; ++i) {
-    const int id = ExpertKeys::item(i);
-    logits[i] = id < kNumExperts ? logit_of(id) : math::from_bits(0xFF800000U);
-    biases[i] = kRouting.has_selection_bias && id < kNumExperts ? source.selection_bias[id] : 0.0F;
-  }
-  const Scorer score(logits);
+// The token's row of a table, or `otherwise` if the caller names none. Negative if it is outside.
+MOEFUSE_INLINE int64_t row_for(const RowChoice& choice, int token, int otherwise) {
+  if (choice.rows.data == nullptr) return otherwise;
+  const int64_t row = load_integer(choice.rows, 0, token);
+  return row < choice.table_rows ? row : -1;
+}
 
+MOEFUSE_INLINE int given_id(const ChoiceSource& source, int token) {
+  const int64_t row = row_for(source.id_rows, token, token);
+  if (row < 0 || lane_index() >= kTopK) return kSkipped;
+  const int64_t id = load_integer(source.ids, row, lane_index());
+  return id >= 0 && id < kNumExperts ? static_cast<int>(id) : kSkipped;
+}
+
+MOEFUSE_INLINE int best_id(const LaneValues& logits, const LaneValues& biases, Scorer score) {
   // Scores saturate and logits do not, so logits rank wherever they give the same order.
   constexpr bool kRankByLogit = !kRouting.has_selection_bias && kRouting.num_groups == 1;
   ExpertKeys experts;
@@ -141,33 +144,61 @@ MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int tok
   }
   if constexpr (kRouting.top_groups < kRouting.num_groups) keep_best_groups(experts);
 
-  int id = 0;
+  int id = kSkipped;
 #pragma unroll 1
   for (int choice = 0; choice < kTopK; ++choice) {
     const int best = experts.take_best().item;
     if (lane_index() == choice) id = best;
   }
+  return id;
+}
 
-  float weight = lane_index() < kTopK ? score(logit_of(id)) : 0.0F;
+MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int token) {
+  const auto logit_of = [&](int id) {
+    return load_float(source.logits, kRouting.logits, token, id);
+  };
+  const int64_t bias_row = kRouting.has_selection_bias ? row_for(source.bias_rows, token, 0) : 0;
+  const float* bias = static_cast<const float*>(source.selection_bias.data) +
+                      (bias_row < 0 ? 0 : bias_row) * source.selection_bias.row_stride;
+  LaneValues logits;
+  LaneValues biases;
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    const int id = ExpertKeys::item(i);
+    logits[i] = id < kNumExperts ? logit_of(id) : math::from_bits(0xFF800000U);
+    biases[i] = kRouting.has_selection_bias && id < kNumExperts ? bias[id] : 0.0F;
+  }
+  const Scorer score(logits);
+  int id = best_id(logits, biases, score);
+  if (bias_row < 0) id = kSkipped;
+  if (source.ids.data != nullptr) id = given_id(source, token);
+
+  float weight = id == kSkipped ? 0.0F : score(logit_of(id));
   if constexpr (kRouting.normalize) {
     weight = math::normalize(weight, warp_sum(weight), kRouting.norm_min, kRouting.norm_eps);
   }
-  return {id, weight * kRouting.scale};
-}
-
-MOEFUSE_INLINE LaneChoice read_given_choice(const ChoiceSource& source, int token) {
-  if (lane_index() >= kTopK) return {kSkipped, 0.0F};
-  const char* address = address_of(source.ids, source.ids.element, token, lane_index());
-  const int64_t id = source.ids.element == Element::kI64
-                         ? *reinterpret_cast<const int64_t*>(address)
-                         : *reinterpret_cast<const int32_t*>(address);
-  return {id >= 0 && id < kNumExperts ? static_cast<int>(id) : kSkipped,
-          load_float(source.weights, token, lane_index())};
+  if (id == kSkipped) return {id, 0.0F};
+  weight *= kRouting.scale;
+  if (source.expert_scale.data != nullptr) weight *= load_float(source.expert_scale, 0, id);
+  return {id, weight};
 }
 
 MOEFUSE_INLINE LaneChoice choose(const ChoiceSource& source, int token) {
-  return kRouting.from_logits ? choose_from_logits(source, token)
-                              : read_given_choice(source, token);
+  if constexpr (kRouting.from_logits) return choose_from_logits(source, token);
+  return {given_id(source, token),
+          lane_index() < kTopK ? load_float(source.weights, token, lane_index()) : 0.0F};
+}
+
+// Tells the caller, once for each token.
+MOEFUSE_INLINE void report(const ChoiceSource& source, int token, LaneChoice choice) {
+  if (source.recorded_ids.data != nullptr && lane_index() < kTopK) {
+    store_integer(source.recorded_ids, token, lane_index(), choice.id);
+    *reinterpret_cast<float*>(
+        address_of(source.recorded_weights, Element::kF32, token, lane_index())) = choice.weight;
+  }
+  if (source.counts != nullptr && choice.id != kSkipped) {
+    atomicAdd(source.counts + choice.id, uint64_t{1});
+  }
 }
 
 }  // namespace moefuse::cuda

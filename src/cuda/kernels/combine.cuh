@@ -1,86 +1,152 @@
-// The weighted sum of each token's slots, in slot order and in FP32, with the shared expert last.
+// The last phase: the weighted sum of each token's slots, in slot order and in FP32, with the
+// shared expert last.
 #pragma once
 
 #include "cuda/kernels/outputs.cuh"
 
 namespace moefuse::cuda {
 
+constexpr bool kHasIdentities = kExperts.first_identity < kNumExperts;
+
 // One warp's unit of work: one token's outputs from one down block.
 class CombineUnit {
  public:
-  MOEFUSE_INLINE void load(const ExpertsParams& params, const BlockState& state, int unit) {
+  MOEFUSE_INLINE void load(const LayerParams& params, const BlockState& state, int unit) {
     token_ = unit / kDownBlocks;
     block_ = unit % kDownBlocks;
-    const bool is_local = is_self_routed(params);
     const int my_slot = token_ * kTopK + min(lane_index(), kTopK - 1);
-    weight_ = is_local ? state.routing_weights[my_slot] : params.workspace.weights[my_slot];
-    if constexpr (!kRouting.from_logits) {
-      const int id = is_local ? state.ids[my_slot] : params.workspace.ids[my_slot];
-      used_ = __ballot_sync(kAllLanes, id != kSkipped);
+    weight_ = state.weight_of(params, kRoutedBank, my_slot);
+    // Otherwise every slot has an output, and the loads need not wait for the ids.
+    if (kHasIdentities || params.source.ids.data != nullptr ||
+        params.source.bias_rows.rows.data != nullptr) {
+      const int id = state.id_of(params, my_slot);
+      stored_ = __ballot_sync(kAllLanes, id != kSkipped && id < kExperts.first_identity);
+      if constexpr (kHasIdentities)
+        identities_ = __ballot_sync(kAllLanes, id >= kExperts.first_identity);
     }
     const auto piece = [&](int bank, int slot) {
       return __ldcs(output_pieces(params, bank, slot, block_) + lane_index());
     };
 #pragma unroll
     for (int choice = 0; choice < kTopK; ++choice) {
-      if (is_used(choice)) pieces_[choice] = piece(kRoutedBank, token_ * kTopK + choice);
+      if (has(stored_, choice)) pieces_[choice] = piece(kRoutedBank, token_ * kTopK + choice);
     }
-    if constexpr (kHasShared) shared_piece_ = piece(kSharedBank, token_);
+    if constexpr (kHasShared) {
+      shared_piece_ = piece(kSharedBank, token_);
+      shared_weight_ = state.weight_of(params, kSharedBank, token_);
+    }
   }
 
-  MOEFUSE_INLINE void finish(const ExpertsParams& params) const {
-    float even[4] = {};
-    float odd[4] = {};
-    const auto add = [&](uint4 piece, float weight) {
-      const uint32_t pairs[4] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 values = widen_pair(pairs[i], Element::kBF16);
-        even[i] = fmaf(weight, values.x, even[i]);
-        odd[i] = fmaf(weight, values.y, odd[i]);
-      }
-    };
+  MOEFUSE_INLINE void finish(const LayerParams& params, const BlockState& state) const {
+    const Pairs input = kHasIdentities && identities_ != 0 ? load_input(params) : Pairs{};
+    Pairs sums = {};
 #pragma unroll
     for (int choice = 0; choice < kTopK; ++choice) {
       const float weight = __shfl_sync(kAllLanes, weight_, choice);
-      if (is_used(choice)) add(pieces_[choice], weight);
+      if (has(stored_, choice)) {
+        sums.add(Pairs::of(pieces_[choice]), kExperts.routed.kind.weight_on_input ? 1.0F : weight);
+      }
+      if (kHasIdentities && has(identities_, choice)) sums.add(input, weight);
     }
-    if constexpr (kHasShared) add(shared_piece_, 1.0F);
-
-    // Lane q of a quad takes pair q from all four lanes, which makes eight adjacent columns.
-    transpose_in_quad(even);
-    transpose_in_quad(odd);
-    const int column = block_ * kTileWeightRows + lane_in_quad() / 2 * kBlock + quad_index() * 16 +
-                       lane_in_quad() % 2 * 8;
-    if (column >= kHidden) return;
-    store_eight(params.out, token_, column,
-                {even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]},
-                params.out_is_aligned);
+    if constexpr (kHasShared) {
+      sums.add(Pairs::of(shared_piece_), kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
+    }
+    if (kHasPeers && state.has_lost_peer) sums.add(sums, math::from_bits(~0U));
+    sums.transpose();
+    if (column() < kHidden) {
+      store_eight(params.out, token_, column(),
+                  {sums.even[0], sums.odd[0], sums.even[1], sums.odd[1], sums.even[2], sums.odd[2],
+                   sums.even[3], sums.odd[3]},
+                  params.out_is_aligned);
+    }
+    if (params.discards_outputs) discard(params);
   }
 
  private:
-  MOEFUSE_INLINE bool is_used(int choice) const { return (used_ >> choice) % 2 != 0; }
+  struct Pairs {
+    static MOEFUSE_INLINE Pairs of(uint4 piece) {
+      return of(Packed<Element::kBF16, 8>{{piece.x, piece.y, piece.z, piece.w}});
+    }
+
+    template <Element kElement>
+    static MOEFUSE_INLINE Pairs of(const Packed<kElement, 8>& values) {
+      return {{values[0], values[2], values[4], values[6]},
+              {values[1], values[3], values[5], values[7]}};
+    }
+
+    MOEFUSE_INLINE void add(const Pairs& values, float weight) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        even[i] = fmaf(weight, values.even[i], even[i]);
+        odd[i] = fmaf(weight, values.odd[i], odd[i]);
+      }
+    }
+
+    // Between the stored order and eight adjacent columns: a quad's lane q takes every pair q.
+    MOEFUSE_INLINE void transpose() {
+      transpose_in_quad(even);
+      transpose_in_quad(odd);
+    }
+
+    float even[4];
+    float odd[4];
+  };
+
+  static MOEFUSE_INLINE bool has(uint32_t choices, int choice) { return (choices >> choice) % 2; }
+
+  MOEFUSE_INLINE int column() const {
+    return block_ * kTileWeightRows + lane_in_quad() / 2 * kBlock + quad_index() * 16 +
+           lane_in_quad() % 2 * 8;
+  }
+
+  // The very columns that this lane will write, so `out` may be x.
+  MOEFUSE_INLINE Pairs load_input(const LayerParams& params) const {
+    using Values = Packed<kInput.x, 8>;
+    Values values = {};
+    if (column() < kHidden) {
+      values = Values::load<kInput.aligned>(address_of(params.x, kInput.x, token_, column()));
+    }
+    Pairs pairs = Pairs::of(values);
+    pairs.transpose();
+    return pairs;
+  }
+
+  MOEFUSE_INLINE void discard(const LayerParams& params) const {
+    constexpr int kLinePieces = kLineBytes / sizeof(uint4);
+    constexpr int kLines = kWarpSize / kLinePieces;
+    __syncwarp();  // Every lane has read them.
+#pragma unroll
+    for (int line = lane_index(); line < kTopK * kLines; line += kWarpSize) {
+      discard_line(output_pieces(params, kRoutedBank, token_ * kTopK + line / kLines, block_) +
+                   line % kLines * kLinePieces);
+    }
+  }
 
   int token_;
   int block_;
-  uint32_t used_ = kAllLanes;
+  // One bit for each choice.
+  uint32_t stored_ = kAllLanes;
+  uint32_t identities_ = 0;
   // Lane j has choice j's.
   float weight_;
+  float shared_weight_;
   uint4 pieces_[kTopK];
   uint4 shared_piece_;
 };
 
 // Units are dealt out by block number. That is safe for a block that starts late, since no block
 // waits for another's combine.
-MOEFUSE_INLINE void combine(const ExpertsParams& params, const BlockState& state) {
+MOEFUSE_INLINE bool has_combine_units(const LayerParams& params) {
+  return blockIdx.x * kMathWarps < params.tokens * kDownBlocks;
+}
+
+MOEFUSE_INLINE void combine(const LayerParams& params, BlockState& state) {
   // About 16 loads in flight for each thread fill the memory bus.
   constexpr int kAtOnce = smaller(ceil_div(16, kTopK), 4);
   const int units = params.tokens * kDownBlocks;
   const int stride = gridDim.x * kMathWarps;
-  if (blockIdx.x * kMathWarps >= units) return;
-
-  // Acquires every block's outputs, and the barrier passes that on to the other warps.
-  if (threadIdx.x == 0) wait_for_count(params.workspace.finished_down, state.down_items);
+  if (!has_combine_units(params)) return;
+  if (threadIdx.x == 0) state.outputs_ready.wait(0);
   sync_math_warps();
 
 #pragma unroll 1
@@ -93,7 +159,7 @@ MOEFUSE_INLINE void combine(const ExpertsParams& params, const BlockState& state
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * stride < units) batch[i].finish(params);
+      if (first + i * stride < units) batch[i].finish(params, state);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory.
+// Asynchronous copies from global to shared memory, and hints to L2.
 #pragma once
 
 #include "cuda/kernels/sync.cuh"
@@ -12,7 +12,7 @@ struct alignas(1024) SwizzledTile {
   static constexpr int kRowBytes = 128;
   static constexpr int kPiecesPerRow = kRowBytes / sizeof(uint4);
 
-  MOEFUSE_INLINE uint4& piece(uint32_t row, uint32_t index) {
+  MOEFUSE_INLINE const uint4& piece(uint32_t row, uint32_t index) const {
     return pieces[row][index ^ (row % 8)];
   }
 
@@ -25,7 +25,7 @@ MOEFUSE_INLINE void copy_piece_async(uint32_t destination, const void* source) {
                : "memory");
 }
 
-MOEFUSE_INLINE void copy_async(float& destination, const float* source) {
+MOEFUSE_INLINE void copy_async(float& destination, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&destination)),
                "l"(source)
                : "memory");
@@ -57,38 +57,49 @@ struct BoxOrigin {
   int matrix;
 };
 
-// Counts the whole tile's bytes on `barrier`, with zeros for what lies outside the tensor.
-template <int kRows>
-MOEFUSE_INLINE void load_box(SwizzledTile<kRows>& tile, const TensorMapBytes& map, BoxOrigin origin,
+// Counts the whole box's bytes on `barrier`, with zeros for what lies outside the tensor.
+MOEFUSE_INLINE void load_box(uint32_t destination, const TensorMapBytes& map, BoxOrigin origin,
                              Barrier& barrier, CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(&tile)),
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
       "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.matrix), "r"(barrier.address()),
       "l"(policy.bits)
       : "memory");
 }
 
 // The same, into both blocks of a pair and onto both their barriers, with one read of L2.
-template <int kRows>
-MOEFUSE_INLINE void load_box_for_pair(SwizzledTile<kRows>& tile, const TensorMapBytes& map,
+MOEFUSE_INLINE void load_box_for_pair(uint32_t destination, const TensorMapBytes& map,
                                       BoxOrigin origin, Barrier& barrier, CachePolicy policy) {
   constexpr uint16_t kBothBlocks = 0b11;
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
-          shared_address(&tile)),
+          destination),
       "l"(&map), "r"(origin.byte), "r"(origin.row), "r"(origin.matrix), "r"(barrier.address()),
       "h"(kBothBlocks), "l"(policy.bits)
       : "memory");
+}
+
+MOEFUSE_INLINE void prefetch_box(const TensorMapBytes& map, BoxOrigin origin) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(origin.byte), "r"(origin.row), "r"(origin.matrix));
 }
 
 MOEFUSE_INLINE void prefetch_map(const TensorMapBytes& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+constexpr int kLineBytes = 128;
+constexpr int kSectorBytes = 32;
+
 MOEFUSE_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Leaves an aligned line undefined, which spares L2 from writing it back.
+MOEFUSE_INLINE void discard_line(void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
 
 }  // namespace moefuse::cuda

@@ -1,45 +1,69 @@
-// What follows a gate/up tile: the activation, and its result stored as one FP8 group per slot.
+// What follows a gate/up tile: the activation, and its result stored as the down tiles' input.
+// A slot gets one group of 128 columns from it, or two where there is no gate.
 #pragma once
 
-#include "cuda/kernels/multiply.cuh"
-#include "cuda/kernels/quantize.cuh"
+#include "cuda/kernels/rows.cuh"
+#include "cuda/kernels/sums.cuh"
 #include "math/activation.h"
 
 namespace moefuse::cuda {
 
-// `column` is within the tile. Columns past I hold other rows' products, and must add nothing.
-MOEFUSE_INLINE float activate(const Tile& tile, int column, float gate, float up) {
-  constexpr math::ActivationParams kRouted = kExperts.routed.activation;
-  constexpr math::ActivationParams kShared = kExperts.shared.activation;
-  constexpr bool kRagged =
-      kExperts.routed.width % kBlock != 0 || kExperts.shared.width % kBlock != 0;
-  const float value = math::activate(gate, up, tile.is_shared() ? kShared : kRouted);
-  return kRagged && tile.block * kBlock + column >= tile.expert_width() ? 0.0F : value;
+template <typename F>
+MOEFUSE_INLINE float activate(float gate, float up) {
+  constexpr ActivationConfig kActivation = F::kKind.activation;
+  switch (kActivation.formula) {
+    case Formula::kGeGlu:
+      return math::gelu(gate) * up;
+    case Formula::kGeGluTanh:
+      return math::gelu_tanh(gate) * up;
+    case Formula::kRelu2:
+      return math::relu_squared(up);
+    case Formula::kSitu:
+      return math::situ(gate, up, kActivation.gate_cap, kActivation.up_cap);
+    default:
+      return math::activate(gate, up, kActivation.swiglu);
+  }
 }
 
-MOEFUSE_INLINE GroupPlace intermediate_place(const ExpertsParams& params, const Tile& tile,
-                                             int token) {
-  return place_of(params.workspace.banks[tile.bank()].intermediate, tile.expert_width(),
-                  tile.slots[token], tile.block);
-}
+// The group whose up rows are half `half` of the tile.
+template <typename F, typename Sums>
+struct IntermediateGroup {
+  MOEFUSE_INLINE float value(int lower, int octet, int odd) const {
+    constexpr bool kRagged =
+        kExperts.routed.width % kBlock != 0 || kExperts.shared.width % kBlock != 0;
+    const float result =
+        activate<F>(sums.halves[0].at(lower, octet, odd), sums.halves[half].at(lower, octet, odd));
+    // Rows past I were read as zero bytes, which in INT4 are not zeros.
+    const int column = F::first_row(tile, half) + sums.weight_row(lower, octet, odd);
+    return kRagged && column >= tile.expert_width() ? 0.0F : result;
+  }
+
+  MOEFUSE_INLINE GroupPlace place(const LayerParams& params, int token) const {
+    return place_of(params.workspace.banks[tile.bank()].intermediate, F::kRows, tile.expert_width(),
+                    tile.slots[token], F::first_row(tile, half) / kBlock);
+  }
+
+  Sums& sums;
+  const Tile& tile;
+  int half;
+};
 
 // A quad holds all of a token's 128 columns, so nothing leaves the warp's registers.
-MOEFUSE_INLINE void store_intermediate(TokenRowSums& sums, const ExpertsParams& params,
-                                       BlockState& /*state*/, const Tile& tile) {
+template <typename F>
+MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerParams& params,
+                          BlockState& /*state*/) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     float values[kBlock / 4];
     float largest = 0.0F;
 #pragma unroll
     for (int i = 0; i < kBlock / 4; ++i) {
-      values[i] =
-          activate(tile, fragment_column(i / 2, i % 2), sums.halves[0].at(lower, i / 2, i % 2),
-                   sums.halves[1].at(lower, i / 2, i % 2));
+      values[i] = group.value(lower, i / 2, i % 2);
       largest = fmaxf(largest, fabsf(values[i]));
     }
     const math::GroupScale scale = math::group_scale(max_across<4>(largest));
-    const bool exists = sums.token(lower) < tile.tokens;
-    const GroupPlace place = intermediate_place(params, tile, sums.token(lower));
+    const bool exists = TokenRowSums::token(lower) < group.tile.tokens;
+    const GroupPlace place = group.place(params, TokenRowSums::token(lower));
     if (exists && lane_in_quad() == 0) *place.scale = scale.from_fp8;
 
 #pragma unroll
@@ -56,36 +80,52 @@ MOEFUSE_INLINE void store_intermediate(TokenRowSums& sums, const ExpertsParams& 
       const uint4 piece = {
           __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
           __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
-      if (exists) reinterpret_cast<uint4*>(place.values)[4 * part + lane_in_quad()] = piece;
+      if (exists) place.pieces[4 * part + lane_in_quad()] = piece;
     }
   }
 }
 
 // A token's columns are spread over all eight warps, so they meet in shared memory.
-template <int kTokens>
-MOEFUSE_INLINE void store_intermediate(WeightRowSums<kTokens>& sums, const ExpertsParams& params,
-                                       BlockState& state, const Tile& tile) {
+template <typename F, int kTokens, bool kSplit>
+MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> group,
+                          const LayerParams& params, BlockState& state) {
 #pragma unroll
   for (int first = 0; first < kTokens; first += kExchangeTokens) {
-    if (first >= tile.tokens) break;
+    if (first >= group.tile.tokens) break;
     sync_math_warps();  // The exchange's last contents have been read.
 #pragma unroll
     for (int i = 0; i < kExchangeTokens / 2; ++i) {
       const int lower = i / 2 % 2;
-      const int octet = first / 8 + i / 4;
-      state.exchange[sums.token(i / 4, i % 2)][sums.weight_row(lower)] =
-          activate(tile, sums.weight_row(lower), sums.halves[0].at(lower, octet, i % 2),
-                   sums.halves[1].at(lower, octet, i % 2));
+      state.exchange[fragment_column(i / 4, i % 2)][fragment_row(lower)] =
+          group.value(lower, first / 8 + i / 4, i % 2);
     }
     sync_math_warps();  // Its new contents are complete.
 
     const int token = threadIdx.x / kLanesPerGroup;
-    if (token >= kExchangeTokens) continue;
-    const float* mine = &state.exchange[token][threadIdx.x % kLanesPerGroup * kValuesPerLane];
+    // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
+    // registers.
+    if (warp_index() * (kWarpSize / kLanesPerGroup) >= kExchangeTokens) continue;
+    const float* mine = &state.exchange[token][first_column_in_group(F::kRows)];
     const auto values =
         Packed<Element::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
-    quantize_group(values, intermediate_place(params, tile, first + token),
-                   first + token < tile.tokens);
+    const GroupPlace place = group.place(params, first + token);
+    const bool exists = first + token < group.tile.tokens;
+    if constexpr (kSplit) {
+      store_bf16_group<F::kRows>(values, place,
+                                 [&](int lower) { return exists && group.sums.has_rows(lower); });
+    } else {
+      store_group<F::kRows>(values, place, exists);
+    }
+  }
+}
+
+template <typename F, typename Sums>
+MOEFUSE_INLINE void store_intermediate(Sums& sums, const LayerParams& params, BlockState& state,
+                                       const Tile& tile) {
+#pragma unroll
+  for (int half = F::kHasGate ? 1 : 0; half < kHalves; ++half) {
+    if (!F::kHasGate && F::first_row(tile, half) >= tile.expert_width()) break;
+    store(IntermediateGroup<F, Sums>{sums, tile, half}, params, state);
   }
 }
 

@@ -1,12 +1,10 @@
-// The router GEMM for few tokens, and for any input format. Needs `kInput`.
+// The router GEMM for few tokens, and for any input format.
 //
 // A block's warps each take a run of the depth, straight from global memory, so that a single
 // token still has the whole weight in flight at once.
 #pragma once
 
-#include "cuda/kernels/copy.cuh"
-#include "cuda/kernels/numbers.cuh"
-#include "cuda/kernels/warp.cuh"
+#include "cuda/kernels/block_state.cuh"
 
 namespace moefuse::cuda {
 
@@ -19,8 +17,6 @@ constexpr int kMmaDepth = 16;
 template <Element kElement>
 struct Bf16Terms {
   static constexpr int kCount = kElement == Element::kBF16 ? 1 : kElement == Element::kF16 ? 2 : 3;
-
-  Bf16Terms() = default;
 
   MOEFUSE_INLINE explicit Bf16Terms(const Packed<kElement, 4>& values) {
     if constexpr (kElement == Element::kBF16) {
@@ -42,7 +38,7 @@ struct Bf16Terms {
   uint2 terms[kCount];
 };
 
-using InputTerms = Bf16Terms<kInput.x>;
+using InputTerms = Bf16Terms<kInput.router_input>;
 using WeightTerms = Bf16Terms<kInput.router_weight>;
 
 // A lane passes four adjacent values where the instruction expects two pairs. Both operands are
@@ -55,114 +51,119 @@ MOEFUSE_INLINE void add_products(float (&sums)[4], const InputTerms (&tokens)[2]
     const uint2 lower = tokens[1].terms[i];
 #pragma unroll
     for (const uint2 weight : weights.terms) {
-      asm volatile(
-          "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-          " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(weight.x), "r"(weight.y));
+      mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, weight.x, weight.y);
     }
   }
 }
 
-MOEFUSE_INLINE void store_logit(const PrepareParams& params, int token, int expert, float sum) {
-  if (token >= params.tokens || expert >= kInput.num_logits) return;
-  if (params.logit_bias.data != nullptr) sum += load_float(params.logit_bias, 0, expert);
-  params.workspace.logits[token * kInput.num_logits + expert] = sum;
+MOEFUSE_INLINE void store_logit(const LayerParams& params, int token, int expert, float sum) {
+  if constexpr (kInput.has_logit_bias) {
+    sum += load_float(params.logit_bias, kInput.logit_bias, 0, expert);
+  }
+  (params.workspace.logits + token * kNumExperts)[expert] = sum;
 }
 
-template <int kTokens, int kExperts, int kWarps>
+template <LogitsMethod kMethod>
 class MmaLogits {
  public:
-  MOEFUSE_INLINE explicit MmaLogits(const PrepareParams& params)
-      : params_(params),
-        first_token_(blockIdx.x / kExpertTiles * kTokens),
-        first_expert_(blockIdx.x % kExpertTiles * kExperts) {}
-
-  MOEFUSE_INLINE void prefetch_weights() const {
-    constexpr int kLineValues = 128 / bytes_of(kInput.router_weight);
-    constexpr int kRowLines = ceil_div(kInput.hidden, kLineValues);
-    if (first_token_ > 0) return;
-    for (int line = threadIdx.x; line < kExperts * kRowLines; line += kThreads) {
-      prefetch_line(weight_address(line / kRowLines, line % kRowLines * kLineValues));
-    }
+  MOEFUSE_INLINE MmaLogits(const LayerParams& params, int tile) : params_(params) {
+    const int shift = __ffs(params.logits_tile_experts) - 1;
+    const int expert_tiles = ((kNumExperts - 1) >> shift) + 1;
+    first_token_ = tile / expert_tiles * kTokens;
+    first_expert_ = tile % expert_tiles << shift;
+    last_expert_ = min(first_expert_ + params.logits_tile_experts, kNumExperts) - 1;
   }
 
-  MOEFUSE_INLINE void compute() const {
-    __shared__ RunSums run_sums[kWarps];
+  MOEFUSE_INLINE void compute(BlockState& state) const {
+    auto* const run_sums = reinterpret_cast<RunSums*>(state.stages);
     float logits[kLogitsPerThread] = {};
-    const int warp = warp_index();
-    for (int first_run = 0; first_run < kRuns; first_run += kWarps) {
-      if (first_run + warp < kRuns) multiply_run(first_run + warp, run_sums[warp]);
+#pragma unroll 1
+    for (int first = 0; first < kRuns; first += kRunsAtOnce) {
+      const int runs = min(kRuns - first, kRunsAtOnce);
+      if (first > 0) __syncthreads();  // The last sums have been read.
+#pragma unroll 1
+      for (int run = warp_index(); run < runs; run += kLayerWarps) {
+        multiply_run(first + run, run_sums[run]);
+      }
       __syncthreads();
       for_my_logits([&](int i, int token, int expert) {
-#pragma unroll
-        for (int run = 0; run < kWarps; ++run) {
-          if (first_run + run < kRuns) logits[i] += run_sums[run][token][expert];
-        }
+#pragma unroll 8
+        for (int run = 0; run < runs; ++run) logits[i] += run_sums[run][token][expert];
       });
-      __syncthreads();
     }
     for_my_logits([&](int i, int token, int expert) {
       store_logit(params_, first_token_ + token, first_expert_ + expert, logits[i]);
     });
+    fence_async_proxy();  // The sums were ordinary writes, and boxes of weights land there next.
   }
 
  private:
-  static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kExpertTiles = ceil_div(larger(kInput.num_logits, 1), kExperts);
-  static constexpr int kRuns = ceil_div(kInput.hidden, kLogitsRun);
-  static constexpr int kLogitsPerThread = ceil_div(kTokens * kExperts, kThreads);
+  static constexpr int kTokens = tile_of(kMethod).tokens;
+  static constexpr int kTileExperts = tile_of(kMethod).experts;
+  using RunSums = float[kTokens][kTileExperts];
+
+  static constexpr int kRuns = ceil_div(kInput.router_width, kLogitsRun);
+  static constexpr int kRunsAtOnce = sizeof(BlockState::stages) / sizeof(RunSums);
+  static constexpr int kLogitsPerThread = ceil_div(kTokens * kTileExperts, kLayerThreads);
   static constexpr int kTokenOctets = kTokens / 8;
-  static constexpr int kExpertOctets = kExperts / kMmaExperts;
+  static constexpr int kExpertOctets = kTileExperts / kMmaExperts;
   // Steps whose loads are all issued before the first is used: as many as fit 128 registers.
   static constexpr int kBatch =
-      kLogitsRun / kMmaDepth / (kTokens * kExperts > 256 ? 4 : 1) /
+      kLogitsRun / kMmaDepth / (kTokens * kTileExperts > 256 ? 4 : 1) /
       (kInput.aligned && InputTerms::kCount * WeightTerms::kCount == 1 ? 1 : 4);
 
-  using RunSums = float[kTokens][kExperts];
-
   template <typename Visit>
-  static MOEFUSE_INLINE void for_my_logits(Visit visit) {
+  MOEFUSE_INLINE void for_my_logits(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kLogitsPerThread; ++i) {
-      const int index = i * kThreads + threadIdx.x;
-      if (index < kTokens * kExperts) visit(i, index / kExperts, index % kExperts);
+      const int index = i * kLayerThreads + threadIdx.x;
+      const int token = index / kTileExperts;
+      const int expert = index % kTileExperts;
+      if (token < min(kTokens, params_.router_tokens - first_token_) &&
+          first_expert_ + expert <= last_expert_) {
+        visit(i, token, expert);
+      }
     }
   }
 
   // Rows past the end repeat the last one, and their logits are never stored.
-  MOEFUSE_INLINE const char* input_address(int token, int column) const {
-    return address_of(params_.x, kInput.x, min(first_token_ + token, params_.tokens - 1), column);
+  MOEFUSE_INLINE const char* input_row(int token) const {
+    return address_of(params_.router_input, kInput.router_input,
+                      min(first_token_ + token, params_.router_tokens - 1), 0);
   }
 
-  MOEFUSE_INLINE const char* weight_address(int expert, int column) const {
+  MOEFUSE_INLINE const char* weight_row(int expert) const {
     return address_of(params_.router_weight, kInput.router_weight,
-                      min(first_expert_ + expert, kInput.num_logits - 1), column);
+                      min(first_expert_ + expert, last_expert_), 0);
   }
 
   template <Element kElement>
-  static MOEFUSE_INLINE Packed<kElement, 4> load(const char* row, int column) {
-    if (kInput.hidden % kLogitsRun != 0 && column >= kInput.hidden) return {};
-    return Packed<kElement, 4>::template load<kInput.aligned>(row + column * bytes_of(kElement));
+  static MOEFUSE_INLINE Packed<kElement, 4> load(const char* row, int first, int step) {
+    constexpr int kWidth = kInput.router_width;
+    if (kWidth % kLogitsRun != 0 && first + step * kMmaDepth >= kWidth) return {};
+    // The step's offset is added last, so that it becomes a part of the instruction.
+    return Packed<kElement, 4>::template load<kInput.aligned>(
+        (row + first * bytes_of(kElement)) + step * kMmaDepth * bytes_of(kElement));
   }
 
   MOEFUSE_INLINE void multiply_run(int run, RunSums& result) const {
     float sums[kTokens / kMmaTokens][kExpertOctets][4] = {};
 #pragma unroll 1
     for (int start = 0; start < kLogitsRun; start += kBatch * kMmaDepth) {
-      Packed<kInput.x, 4> inputs[kBatch][kTokenOctets];
+      Packed<kInput.router_input, 4> inputs[kBatch][kTokenOctets];
       Packed<kInput.router_weight, 4> weights[kBatch][kExpertOctets];
 #pragma unroll
       for (int step = 0; step < kBatch; ++step) {
-        const int column = run * kLogitsRun + start + step * kMmaDepth + 4 * lane_in_quad();
+        const int column = run * kLogitsRun + start + 4 * lane_in_quad();
 #pragma unroll
         for (int n = 0; n < kExpertOctets; ++n) {
           weights[step][n] =
-              load<kInput.router_weight>(weight_address(8 * n + quad_index(), 0), column);
+              load<kInput.router_weight>(weight_row(8 * n + quad_index()), column, step);
         }
 #pragma unroll
         for (int m = 0; m < kTokenOctets; ++m) {
-          inputs[step][m] = load<kInput.x>(input_address(8 * m + quad_index(), 0), column);
+          inputs[step][m] =
+              load<kInput.router_input>(input_row(8 * m + quad_index()), column, step);
         }
       }
 #pragma unroll
@@ -189,9 +190,10 @@ class MmaLogits {
     }
   }
 
-  const PrepareParams& params_;
+  const LayerParams& params_;
   int first_token_;
   int first_expert_;
+  int last_expert_;
 };
 
 }  // namespace moefuse::cuda

@@ -7,6 +7,7 @@ namespace moefuse::cuda {
 
 constexpr int bytes_of(Element element) {
   if (element == Element::kI64) return 8;
+  if (element == Element::kE8M0 || element == Element::kE4M3) return 1;
   return element == Element::kF16 || element == Element::kBF16 ? 2 : 4;
 }
 
@@ -51,14 +52,76 @@ MOEFUSE_INLINE uint32_t narrow_to_fp8(float first, float second, float third, fl
   return packed;
 }
 
-MOEFUSE_INLINE float load_float(const Matrix& matrix, Element element, int row, int column) {
-  const char* address = address_of(matrix, element, row, column);
+MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
+  uint16_t codes[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(four));
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes[pair]));
+  return widen_pair(halves, Element::kF16);
+}
+
+// Pairs of BF16 values. Each rounds once, and keeps subnormals.
+MOEFUSE_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+
+// For a value that is converted much later. In assembly, or the compiler repacks a narrow one as
+// soon as it can, and waits for it there.
+MOEFUSE_INLINE uint32_t load_global_bits(const char* address, Element element) {
+  uint32_t bits;
+  if (element == Element::kF32) {
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else if (element == Element::kE8M0) {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+  }
+  return bits;
+}
+
+MOEFUSE_INLINE float value_of(uint32_t bits, Element element) {
+  if (element == Element::kF32) return __uint_as_float(bits);
+  if (element != Element::kE8M0) return widen(bits, element);
+  // An exponent alone, but that 0 is the subnormal 2^-127, and 255 is NaN and not infinity.
+  const float power = __uint_as_float(max(bits << 23, 0x400000U));
+  return fmaf(power, 0.0F, power);
+}
+
+MOEFUSE_INLINE float load_float(const char* address, Element element) {
   if (element == Element::kF32) return *reinterpret_cast<const float*>(address);
-  return widen(*reinterpret_cast<const uint16_t*>(address), element);
+  if (element == Element::kE8M0) return value_of(static_cast<uint8_t>(*address), element);
+  return value_of(*reinterpret_cast<const uint16_t*>(address), element);
+}
+
+MOEFUSE_INLINE float load_float(const Matrix& matrix, Element element, int row, int column) {
+  return load_float(address_of(matrix, element, row, column), element);
 }
 
 MOEFUSE_INLINE float load_float(const Matrix& matrix, int row, int column) {
   return load_float(matrix, matrix.element, row, column);
+}
+
+MOEFUSE_INLINE int64_t load_integer(const Matrix& matrix, int64_t row, int column) {
+  const int64_t index = row * matrix.row_stride + column;
+  return matrix.element == Element::kI64 ? static_cast<const int64_t*>(matrix.data)[index]
+                                         : static_cast<const int32_t*>(matrix.data)[index];
+}
+
+MOEFUSE_INLINE void store_integer(const Matrix& matrix, int64_t row, int column, int value) {
+  const int64_t index = row * matrix.row_stride + column;
+  if (matrix.element == Element::kI64) {
+    static_cast<int64_t*>(matrix.data)[index] = value;
+  } else {
+    static_cast<int32_t*>(matrix.data)[index] = value;
+  }
 }
 
 // `kCount` adjacent values as they lie in memory.

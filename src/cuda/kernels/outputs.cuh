@@ -5,17 +5,23 @@
 // `2 * half + second` is columns `128 * half + 16 * strip + 8 * second + 2 * q` and the next.
 #pragma once
 
-#include "cuda/kernels/multiply.cuh"
-#include "cuda/kernels/numbers.cuh"
+#include "cuda/kernels/sums.cuh"
 
 namespace moefuse::cuda {
 
 constexpr int kStrips = kBlock / 16;
 
 // The 32 pieces of one slot and one down block.
-MOEFUSE_INLINE uint4* output_pieces(const ExpertsParams& params, int bank, int slot, int block) {
+MOEFUSE_INLINE uint4* output_pieces(const LayerParams& params, int bank, int slot, int block) {
   return reinterpret_cast<uint4*>(params.workspace.banks[bank].outputs) +
          (static_cast<int64_t>(slot) * kDownBlocks + block) * kWarpSize;
+}
+
+// Those of a tile's token, on the rank that brought it.
+MOEFUSE_INLINE uint4* output_pieces(const LayerParams& params, const Tile& tile, int token) {
+  const SlotHome home = home_of(tile.slots[token]);
+  uint4* const own = output_pieces(params, tile.bank(), home.slot, tile.block);
+  return tile.is_shared() ? own : at_peer(params, home.rank, own);
 }
 
 template <int kColumns>
@@ -23,12 +29,11 @@ MOEFUSE_INLINE uint32_t bf16_pair(Fragment<kColumns>& sums, int lower, int octet
   return narrow_pair(sums.at(lower, octet, 0), sums.at(lower, octet, 1), Element::kBF16);
 }
 
-MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const ExpertsParams& params,
-                                  const Tile& tile) {
+MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const LayerParams& params, const Tile& tile) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     if (sums.token(lower) >= tile.tokens) continue;
-    uint4* pieces = output_pieces(params, tile.bank(), tile.slots[sums.token(lower)], tile.block);
+    uint4* pieces = output_pieces(params, tile, sums.token(lower));
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const auto pair = [&](int half, int second) {
@@ -40,8 +45,8 @@ MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const ExpertsParams& param
 }
 
 // A warp's weight rows are one strip. Transposing gives each quad a token, as above.
-template <int kTokens>
-MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens>& sums, const ExpertsParams& params,
+template <int kTokens, bool kSplit>
+MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens, kSplit>& sums, const LayerParams& params,
                                   const Tile& tile) {
   const int strip = threadIdx.x / kWarpSize;
 #pragma unroll
@@ -52,8 +57,16 @@ MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens>& sums, const ExpertsPar
     const uint4 piece = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
     const int token = 8 * octet + quad_index();
     if (token >= tile.tokens) continue;
-    output_pieces(params, tile.bank(), tile.slots[token], tile.block)[4 * strip + lane_in_quad()] =
-        piece;
+    uint4& place = output_pieces(params, tile, token)[4 * strip + lane_in_quad()];
+    if constexpr (!kSplit) {
+      place = piece;
+    } else if (sums.has_rows(0)) {
+      place.x = piece.x;
+      place.z = piece.z;
+    } else {
+      place.y = piece.y;
+      place.w = piece.w;
+    }
   }
 }
 

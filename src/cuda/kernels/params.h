@@ -1,8 +1,7 @@
 // The kernels' arguments, and the sizes that they share with the host that fills them in.
 #pragma once
 
-#include "math/activation.h"
-#include "math/portable.h"
+#include "cuda/kernels/config.h"
 
 namespace moefuse::cuda {
 
@@ -12,53 +11,76 @@ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
 constexpr int kWarpSize = 32;
+constexpr int kLayerWarps = 12;
+constexpr int kLayerThreads = kLayerWarps * kWarpSize;
+constexpr int kLayerSharedBytes = 227 * 1024;
+constexpr int kRouteWarps = 4;
 
-// The depth of one step of a GEMM, which is also the span of a scale.
+// Activations are stored in groups of this many, which in FP8 share a scale.
 constexpr int kBlock = 128;
 // A tile multiplies two halves of 128 weight rows each: gate and up rows of the same columns, or
-// two adjacent blocks of the down projection.
+// else two adjacent blocks of one matrix.
 constexpr int kHalves = 2;
 constexpr int kTileWeightRows = kHalves * kBlock;
 constexpr int kTileTokens = 128;
-// The widest tile that can have its operands swapped.
-constexpr int kMaxSwappedTokens = 96;
+// The widest FP8 tile that has its operands swapped.
+constexpr int kMaxSwappedTokens = 64;
+// Up to here, tiles of BF16 tokens have a loop of their own, and may be split or double their
+// stages.
+constexpr int kMaxNarrowTokens = 16;
 // Activation scales travel in 16-byte pieces.
 constexpr int kScalesPerPiece = 4;
+// Groups of x that one warp converts at once.
+constexpr int kGroupsPerWarp = 16;
 
-constexpr int padded_width(int width) { return round_up(width, kBlock); }
+constexpr int group_bytes(RowForm form) { return form == RowForm::kFp8 ? kBlock : 2 * kBlock; }
+constexpr int row_bytes(RowForm form, int width) {
+  return ceil_div(width, kBlock) * group_bytes(form);
+}
 constexpr int scale_pitch(int width) { return round_up(ceil_div(width, kBlock), kScalesPerPiece); }
 
-// Up to this many tokens, every block of the expert kernel routes them all for itself, which is
-// quicker than sharing them out and waiting for each other.
+constexpr int gate_up_blocks_of(const BankConfig& bank) {
+  return ceil_div(bank.width, bank.kind.has_gate() ? kBlock : kTileWeightRows);
+}
+
+// What one step of a tile takes of each weight row. Packed weights that are expanded take half as
+// much as the others, because their tokens are the wider operand.
+constexpr int step_bytes(RowForm form) {
+  return form == RowForm::kFp8 || form == RowForm::kBf16 ? 128 : 64;
+}
+// A box of transposed weights is this many values on each side.
+constexpr int kColumnBoxSide = 64;
+
+// Up to this many tokens, every block routes them all for itself, which is quicker than sharing
+// them out and waiting for each other.
 constexpr int kMaxSelfRoutedTokens = 24;
 // Counters that many blocks add to get a 32-byte sector each.
 constexpr int kCounterStride = 8;
 
-constexpr int kExpertsThreads = 384;
-constexpr int kExpertsSharedBytes = 227 * 1024;
-constexpr int kRouteWarps = 4;
+// mma takes any format, and wgmma takes aligned BF16.
+enum class LogitsMethod : uint8_t { kSmallMma, kLargeMma, kSmallWgmma, kLargeWgmma };
 
-// How a block of the first kernel divides the router GEMM.
-struct LogitsTiling {
+constexpr bool is_on_wgmma(LogitsMethod method) { return method >= LogitsMethod::kSmallWgmma; }
+
+// One block's share of the router GEMM.
+struct LogitsTile {
   int tokens;
   int experts;
-  int warps;
-  // Dynamic shared memory.
-  int shared_bytes;
-};
-// On mma, for any format.
-constexpr LogitsTiling kSmallMmaLogits = {16, 8, 16, 0};
-constexpr LogitsTiling kLargeMmaLogits = {32, 32, 8, 0};
-// On wgmma, for aligned BF16.
-constexpr LogitsTiling kSmallWgmmaLogits = {64, 32, 4, 97 * 1024};
-constexpr LogitsTiling kLargeWgmmaLogits = {128, 128, 8, 193 * 1024};
-// The router GEMM sums runs of this many products from zero, then adds the runs in order. Every
-// tiling keeps to that, and so gives the same bits.
-constexpr int kLogitsRun = 256;
-// Groups of 128 inputs that one warp of the first kernel quantises at once.
-constexpr int kGroupsPerWarp = 16;
 
-enum class Element : uint8_t { kF32, kF16, kBF16, kI32, kI64 };
+  constexpr int count(int all_tokens, int all_experts) const {
+    return ceil_div(all_tokens, tokens) * ceil_div(all_experts, experts);
+  }
+};
+
+constexpr LogitsTile tile_of(LogitsMethod method) {
+  if (method == LogitsMethod::kSmallMma) return {16, 8};
+  if (method == LogitsMethod::kLargeMma) return {32, 32};
+  return method == LogitsMethod::kSmallWgmma ? LogitsTile{64, 32} : LogitsTile{128, 128};
+}
+
+// The router GEMM sums runs of this many products from zero, then adds the runs in order. Every
+// method keeps to that, and so gives the same bits.
+constexpr int kLogitsRun = 256;
 
 // A caller's matrix, or vector. Null `data` means that it is absent.
 struct Matrix {
@@ -71,11 +93,11 @@ struct alignas(64) TensorMapBytes {
   uint64_t opaque[16];
 };
 
-// FP8 activations, one row for each token or slot.
-struct QuantizedRows {
-  // [rows, padded_width]
+// Activations in a `RowForm`, one row for each token or slot.
+struct Rows {
+  // [rows, row_bytes]
   uint8_t* values;
-  // [rows, scale_pitch]
+  // [rows, scale_pitch], in FP8 alone.
   float* scales;
 };
 
@@ -86,24 +108,59 @@ constexpr int kSharedBank = 1;
 constexpr int kBanks = 2;
 
 struct BankBuffers {
-  QuantizedRows intermediate;
+  // One buffer serves both banks if their forms agree.
+  Rows input;
+  Rows intermediate;
   // BF16 [slots, H rounded up to 256], in the column order that outputs.cuh describes.
   uint16_t* outputs;
   // For each token tile, how many of its gate/up tiles are in memory.
   uint32_t* finished_gate_up;
 };
 
-// Scratch memory for one call. Nothing in it outlives the call.
+struct WorkCounters {
+  uint32_t* claimed;
+  uint32_t* finished;
+};
+
+constexpr int kMaxRanks = 16;
+
+// All of a rank's buffer that outlives a call. The arrays have an entry that each rank writes.
+struct PeerFlags {
+  uint32_t finished_calls;
+  uint32_t missing_rank;
+  // The rank's ids, weights and rows are ready, for this many tokens.
+  uint32_t arrived[kMaxRanks];
+  int32_t tokens[kMaxRanks];
+  // It has stored our slots' outputs, and reads nothing more of ours.
+  uint32_t finished[kMaxRanks];
+};
+
+struct PeerParams {
+  // From this rank's buffer to each rank's, in bytes.
+  int64_t offsets[kMaxRanks];
+  uint64_t timeout_ns;
+  // In host memory. It gets `missing_rank`.
+  uint32_t* status;
+  // For each own expert, or null.
+  int32_t* received;
+  int rank;
+  int first_expert;
+};
+
+// Scratch memory for one call.
 struct Workspace {
-  // The span that holds every counter. The first kernel zeroes it.
-  uint32_t* counters;
-  int num_counters;
-  uint32_t* tokens_claimed;
-  uint32_t* tokens_routed;
+  // The 16-byte pieces that hold every counter. The kernel finds them zero, and leaves them so.
+  void* counters;
+  int counter_pieces;
+  uint32_t* blocks_left;
+  WorkCounters prepare;
+  WorkCounters dispatch;
+  WorkCounters collect;
   uint32_t* queue_head;
   uint32_t* finished_down;
-  // [E, kCounterStride]
+  // [E, kCounterStride]: its slots, and then with peers how many of their rows are here.
   uint32_t* expert_counts;
+  PeerFlags* flags;
 
   // [E, slot_capacity]: each expert's slots, in order of arrival. No result depends on that order.
   int32_t* expert_slots;
@@ -113,111 +170,105 @@ struct Workspace {
   // [T, k], with -1 for a skipped slot.
   int32_t* ids;
   float* weights;
-  QuantizedRows input;
+  // [T], with a shared gate alone.
+  float* shared_weights;
+  // x in the routed bank's form. Without peers, this is that bank's input.
+  Rows converted;
   BankBuffers banks[kBanks];
 };
 
-// Where each token's experts come from: logits and a bias, or else the caller's ids and weights.
+// For each token, its row of a table. A token whose row is outside the table gets no expert.
+struct RowChoice {
+  Matrix rows;
+  int64_t table_rows;
+};
+
+// Where each token's experts come from, and where they are reported.
 struct ChoiceSource {
   Matrix logits;
-  const float* selection_bias;
+  Matrix selection_bias;
+  RowChoice bias_rows;
+  // Ids to use in place of the best ones: a row for each token, or a table with `id_rows`.
   Matrix ids;
+  RowChoice id_rows;
+  // Used where there are no logits.
   Matrix weights;
+  Matrix expert_scale;
+
+  Matrix recorded_ids;
+  Matrix recorded_weights;
+  uint64_t* counts;
 };
 
 struct RouteParams {
   ChoiceSource source;
-  Matrix ids;
-  Matrix weights;
   int tokens;
 };
 
-struct PrepareParams {
-  Matrix x;
-  Matrix router_weight;
-  Matrix logit_bias;
-  Workspace workspace;
-  int tokens;
-  // The blocks after these quantise x. If there are none, these do.
-  int logits_blocks;
-};
-
-struct BoxedPrepareParams {
-  TensorMapBytes x;
-  TensorMapBytes router_weight;
-  PrepareParams common;
-};
-
-struct ProjectionWeights {
-  // Bytes, as [E, rows, depth].
+// The gate, up or down matrices of a bank. Strides count elements, and hide any interleaving.
+struct MatrixWeights {
+  // Bytes, as [E, rows, depth], or [E, depth, rows] if transposed.
   TensorMapBytes map;
-  const float* scales;
+  const void* scales;
   int64_t scale_expert_stride;
   int64_t scale_row_stride;
+  // [E, rows]
   Matrix bias;
+  int bias_stride;
+  // A weight's row and column, shifted right by these, are its scale's.
+  uint8_t scale_row_shift;
+  uint8_t scale_column_shift;
 };
+
+constexpr int kGateMatrix = 0;
+constexpr int kUpMatrix = 1;
+constexpr int kDownMatrix = 2;
 
 struct BankWeights {
-  ProjectionWeights gate_up;
-  ProjectionWeights down;
+  MatrixWeights matrices[3];
 };
 
-struct ExpertsParams {
+struct LayerParams {
   BankWeights banks[kBanks];
+  // For the methods on wgmma.
+  TensorMapBytes router_input_map;
+  TensorMapBytes router_weight_map;
+
+  PeerParams peers;
+
+  Matrix x;
+  Matrix x_scales;
+  Matrix router_input;
+  Matrix router_weight;
+  Matrix logit_bias;
+  Matrix shared_gate;
   ChoiceSource source;
   Workspace workspace;
   Matrix out;
+  bool out_is_aligned;
+
+  // Those that get logits, those that get a shared weight, and those that go on to the experts.
+  // Each is the call's number, or none.
+  int router_tokens;
+  int gate_tokens;
   int tokens;
-  // The most tokens in a tile, and the most in one that has its operands swapped.
+
+  LogitsMethod logits_method;
+  // On mma, a tile may take fewer experts than it has room for.
+  int logits_tile_experts;
+  int logits_tiles;
+  int input_items;
+  // The most tokens in a tile, and the most in an FP8 one that has its operands swapped.
   int tile_tokens;
   int swap_limit;
-  // Launched in clusters of two blocks, which divide the tokens and share the weights.
+  // Launched in clusters of two blocks.
   bool paired;
-  bool out_is_aligned;
-};
-
-enum class ScoreKind : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
-
-// The compile-time parameters. Each program defines those that it needs, as `kRouting`, `kInput`
-// and `kExperts`, ahead of the kernel's header.
-struct RoutingConfig {
-  int num_experts;
-  int top_k;
-  // False when the caller gives ids and weights, and then the rest is unused.
-  bool from_logits;
-  Element logits;
-  ScoreKind score;
-  bool has_selection_bias;
-  bool normalize;
-  float norm_min;
-  float norm_eps;
-  float scale;
-  int num_groups;
-  int top_groups;
-  int group_top;
-};
-
-struct InputConfig {
-  int hidden;
-  // Zero without a router.
-  int num_logits;
-  Element x;
-  Element router_weight;
-  // Rows of x and of the router's weight start on multiples of 16 bytes.
-  bool aligned;
-};
-
-struct BankConfig {
-  // Zero for a bank that is absent.
-  int width;
-  math::ActivationParams activation;
-};
-
-struct ExpertsConfig {
-  int hidden;
-  BankConfig routed;
-  BankConfig shared;
-  bool has_bias;
+  // Both blocks of a pair take the same tile, and each decodes half of its rows.
+  bool splits_tiles;
+  // Steps of the first tiles that are fetched into L2 while the tokens are being routed.
+  int warm_steps;
+  // The combine drops the slots' outputs from L2, so that they are never written to memory.
+  bool discards_outputs;
 };
 
 }  // namespace moefuse::cuda

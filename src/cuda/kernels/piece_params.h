@@ -1,4 +1,4 @@
-// The arguments of the kernels that run the activation and the weighted sum on their own.
+// The arguments of the kernels that run one piece of a layer on its own.
 #pragma once
 
 #include "cuda/kernels/params.h"
@@ -29,6 +29,25 @@ struct ReduceParams {
   PieceOutput out;
   int64_t slot_stride;
   int slots;
+};
+
+// A block of this kernel takes one row.
+struct GatherParams {
+  const char* source;
+  int64_t source_pitch;
+  const int32_t* rows;
+  int64_t rows_stride;
+  char* out;
+  int row_bytes;
+};
+
+struct QuantizeParams {
+  Matrix x;
+  Matrix codes;
+  Matrix scales;
+  int64_t rows;
+  int width;
+  bool x_is_aligned;
 };
 
 }  // namespace moefuse::cuda

@@ -11,12 +11,7 @@ extern "C" __global__ void __launch_bounds__(kRouteWarps* kWarpSize)
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int token = blockIdx.x * kRouteWarps + warp_index();
-  if (token >= params.tokens) return;
-  const LaneChoice choice = choose(params.source, token);
-  const int lane = lane_index();
-  if (lane >= kTopK) return;
-  *reinterpret_cast<int32_t*>(address_of(params.ids, Element::kI32, token, lane)) = choice.id;
-  *reinterpret_cast<float*>(address_of(params.weights, Element::kF32, token, lane)) = choice.weight;
+  if (token < params.tokens) report(params.source, token, choose(params.source, token));
 }
 
 }  // namespace moefuse::cuda

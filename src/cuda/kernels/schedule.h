@@ -1,4 +1,4 @@
-// The order in which the expert kernel hands out tiles. Plain arithmetic, tested on the host.
+// The order in which the layer kernel hands out tiles. Plain arithmetic, tested on the host.
 //
 // An expert's slots are cut into token tiles, which are numbered through all the experts of a
 // bank. Each token tile meets every block of gate/up rows, and then every block of down rows.
@@ -13,7 +13,8 @@ namespace moefuse::cuda {
 // Token tiles of one expert that run side by side, so that their weights leave memory once.
 constexpr int kBandTiles = 8;
 
-enum class Phase : uint8_t { kGateUp, kDown, kEnd };
+// With peers, the tiles that fetch their tokens come before this queue.
+enum class Phase : uint8_t { kGateUp, kDown, kEnd, kFetch };
 
 struct QueueShape {
   int routed_tiles;
@@ -21,10 +22,8 @@ struct QueueShape {
   int routed_gate_up_blocks;
   int shared_gate_up_blocks;
   int down_blocks;
-  // Blocks of the kernel.
+  // Blocks of the kernel, or pairs of them.
   int workers;
-
-  constexpr int down_items() const { return (routed_tiles + shared_tiles) * down_blocks; }
 };
 
 struct QueueItem {
@@ -79,6 +78,20 @@ constexpr TilePlace place_in_expert(int index, int tiles, int blocks) {
   const int band_tiles = smaller(kBandTiles, tiles - first_tile);
   const int in_band = index - first_tile * blocks;
   return {first_tile + in_band % band_tiles, in_band / band_tiles};
+}
+
+struct PairShare {
+  TilePlace place;
+  bool shares_weights;
+};
+
+// For a pair of blocks, an item is a token tile and two blocks of weights. Two neighbouring items
+// trade halves, so that each has two token tiles and one block, which is then read once for both.
+// The block may lie past the matrix's end.
+constexpr PairShare share_of_pair(TilePlace item, int tiles, int rank) {
+  static_assert(kBandTiles % 2 == 0, "neighbours lie in one band");
+  if ((item.token_tile | 1) >= tiles) return {{item.token_tile, 2 * item.block + rank}, false};
+  return {{(item.token_tile & ~1) + rank, 2 * item.block + item.token_tile % 2}, true};
 }
 
 }  // namespace moefuse::cuda

@@ -1,27 +1,28 @@
 // The scheduler warp: claims tiles from the queue, and tells the other blocks what has finished.
 #pragma once
 
-#include "cuda/kernels/block_state.cuh"
+#include "cuda/kernels/combine.cuh"
+#include "cuda/kernels/exchange.cuh"
 
 namespace moefuse::cuda {
 
 // For one thread of the cluster's first block. Even the first tile is claimed, never derived from
 // the block's number, because a block that is not resident must not own anything.
-MOEFUSE_INLINE int claim_position(const ExpertsParams& params) {
+MOEFUSE_INLINE int claim_position(const LayerParams& params) {
   return atomicAdd(params.workspace.queue_head, 1U);
 }
 
 class Scheduler {
  public:
-  MOEFUSE_INLINE Scheduler(const ExpertsParams& params, BlockState& state)
+  MOEFUSE_INLINE Scheduler(const LayerParams& params, BlockState& state)
       : params_(params), state_(state) {
     queue_ = {.routed_tiles = number_token_tiles(),
               .shared_tiles = kHasShared ? tiles_for(params.tokens) : 0,
-              .routed_gate_up_blocks = ceil_div(kExperts.routed.width, kBlock),
-              .shared_gate_up_blocks = ceil_div(kExperts.shared.width, kBlock),
-              .down_blocks = kDownBlocks,
+              .routed_gate_up_blocks = share_of(kRoutedGateUpBlocks),
+              .shared_gate_up_blocks = share_of(kSharedGateUpBlocks),
+              .down_blocks = share_of(kDownBlocks),
               .workers = static_cast<int>(gridDim.x) >> params.paired};
-    if (lane_index() == 0) state.down_items = queue_.down_items() * cluster_blocks(params);
+    if constexpr (kHasPeers) fetch_items_ = count_fetch_items();
     __syncwarp();
   }
 
@@ -32,13 +33,13 @@ class Scheduler {
       if (number > 0) retire(number - 1);
       if (!has_tile) break;
     }
-    // Releases the outputs of all this block's down tiles to the combine.
-    if (lane_index() == 0 && down_tiles_ > 0) {
-      add_release(params_.workspace.finished_down, down_tiles_);
-    }
+    start_combine();
+    leave();
   }
 
  private:
+  static constexpr int kListsPerLane = ceil_div(kExperts.num_experts, kWarpSize);
+
   MOEFUSE_INLINE int next_position(uint32_t number) const {
     if (rank_in_cluster() != 0) return state_.claimed_position.receive(number);
     // Claiming late keeps the load even, and starts tiles that share weights at the same time.
@@ -49,69 +50,88 @@ class Scheduler {
     return position;
   }
 
-  // For a pair, the queue's token tiles are twice as tall. Both divisors are constants.
+  // Both divisors are constants.
   MOEFUSE_INLINE int tiles_for(uint32_t slots) const {
-    return share_of(params_.tile_tokens == kTileTokens ? ceil_div(slots, kTileTokens)
-                                                       : ceil_div(slots, kMaxSwappedTokens));
+    return params_.tile_tokens == kTileTokens ? ceil_div(slots, kTileTokens)
+                                              : ceil_div(slots, kMaxSwappedTokens);
   }
 
-  // What one block of the cluster takes, rounded up.
-  MOEFUSE_INLINE int share_of(int count) const {
-    return (count + params_.paired) >> params_.paired;
+  // A pair takes the blocks of a matrix two at a time, unless it splits each.
+  MOEFUSE_INLINE int share_of(int blocks) const {
+    return params_.paired && !splits_tiles(params_) ? ceil_div(blocks, 2) : blocks;
   }
 
   MOEFUSE_INLINE int number_token_tiles() const {
-    const int first = lane_index() * kExpertsPerLane;
+    const int first = lane_index() * kListsPerLane;
     const auto tiles_of = [&](int i) {
-      return first + i < kNumExperts ? tiles_for(state_.expert_counts[first + i]) : 0;
+      return first + i < kExperts.num_experts ? tiles_for(state_.expert_counts[first + i]) : 0;
     };
     int tiles = 0;
 #pragma unroll 8
-    for (int i = 0; i < kExpertsPerLane; ++i) tiles += tiles_of(i);
+    for (int i = 0; i < kListsPerLane; ++i) tiles += tiles_of(i);
     tiles = sum_of_lower_lanes(tiles);
 #pragma unroll 8
-    for (int i = 0; i < kExpertsPerLane; ++i) {
+    for (int i = 0; i < kListsPerLane; ++i) {
       tiles += tiles_of(i);
-      if (first + i < kNumExperts) state_.tiles_through[first + i] = tiles;
+      if (first + i < kExperts.num_experts) state_.tiles_through[first + i] = tiles;
     }
     return __shfl_sync(kAllLanes, tiles, kWarpSize - 1);
+  }
+
+  // A few rows are fetched by as many blocks as they keep busy. For many, a fifth of the blocks
+  // have enough loads in flight to fill NVLink, and the rest start on the tiles.
+  MOEFUSE_INLINE int count_fetch_items() const {
+    int rows = 0;
+    for (int expert = lane_index(); expert < kExperts.num_experts; expert += kWarpSize) {
+      rows += state_.expert_counts[expert];
+    }
+    const int items = share_of(ceil_div(__reduce_add_sync(kAllLanes, rows), kMathWarps));
+    return items <= 2 * queue_.workers ? min(items, queue_.workers) : ceil_div(queue_.workers, 5);
   }
 
   MOEFUSE_INLINE int expert_of(int token_tile) const {
     int experts_before = 0;
 #pragma unroll 8
-    for (int i = 0; i < kExpertsPerLane; ++i) {
+    for (int i = 0; i < kListsPerLane; ++i) {
       const int expert = i * kWarpSize + lane_index();
-      experts_before += expert < kNumExperts && state_.tiles_through[expert] <= token_tile;
+      experts_before += expert < kExperts.num_experts && state_.tiles_through[expert] <= token_tile;
     }
     return __reduce_add_sync(kAllLanes, experts_before);
   }
 
   // Returns false at the end of the queue, which is posted too.
   MOEFUSE_INLINE bool post(uint32_t number, int position) const {
-    const QueueItem item = item_at(queue_, position);
+    const bool fetches = kHasPeers && position < fetch_items_;
+    const QueueItem item =
+        fetches ? QueueItem{Phase::kFetch} : item_at(queue_, position - fetch_items_);
     Tile& tile = state_.tiles[number % kTilesInFlight];
     if (lane_index() == 0) tile.phase = item.phase;
-    if (item.phase != Phase::kEnd) describe(item, tile);
+    if (fetches) {
+      tile.block = position * cluster_blocks(params_) + rank_in_cluster();
+      tile.tokens = fetch_items_ * cluster_blocks(params_);
+    } else if (item.phase != Phase::kEnd) {
+      describe(item, number == 0, tile);
+    }
     state_.tile_posted[number % kTilesInFlight].arrive_as_warp();
     return item.phase != Phase::kEnd;
   }
 
-  MOEFUSE_INLINE void describe(QueueItem item, Tile& tile) const {
+  MOEFUSE_INLINE void describe(QueueItem item, bool is_first, Tile& tile) const {
     const bool is_shared = kHasShared && item.bank == kSharedBank;
-    const int gate_up_blocks =
-        is_shared ? queue_.shared_gate_up_blocks : queue_.routed_gate_up_blocks;
+    const int gate_up_blocks = is_shared ? kSharedGateUpBlocks : kRoutedGateUpBlocks;
     const int blocks = item.phase == Phase::kDown ? kDownBlocks : gate_up_blocks;
-    const int expert = is_shared ? 0 : expert_of(item.index / blocks);
+    const uint32_t items_per_tile = share_of(blocks);
+    const int expert = is_shared ? 0 : expert_of(item.index / items_per_tile);
     const int count = is_shared ? params_.tokens : state_.expert_counts[expert];
     const int tiles = tiles_for(count);
     const int first_tile = is_shared ? 0 : state_.tiles_through[expert] - tiles;
-    const TilePlace place = place_in_expert(item.index - first_tile * blocks, tiles, blocks);
-    const int height = params_.tile_tokens * cluster_blocks(params_);
-    const int rows = min(count - place.token_tile * height, height);
-    const int skipped = rank_in_cluster() * share_of(rows);
-    const int first = place.token_tile * height + skipped;
-    const int tokens = min(rows - skipped, share_of(rows));
+    PairShare share = {
+        place_in_expert(item.index - first_tile * items_per_tile, tiles, items_per_tile),
+        splits_tiles(params_)};
+    if (params_.paired && !share.shares_weights)
+      share = share_of_pair(share.place, tiles, rank_in_cluster());
+    const int first = share.place.token_tile * params_.tile_tokens;
+    const int tokens = share.place.block < blocks ? min(count - first, params_.tile_tokens) : 0;
 
     if (is_shared) {
       for (int i = lane_index(); i < tokens; i += kWarpSize) tile.slots[i] = first + i;
@@ -124,14 +144,19 @@ class Scheduler {
     name_input_rows(item.phase == Phase::kDown || is_shared, tokens, tile);
     if (lane_index() != 0) return;
     tile.in_shared_bank = is_shared;
-    tile.is_only_reader = tiles == 1;
+    tile.shares_weights = share.shares_weights;
+    tile.is_only_reader = tiles <= cluster_blocks(params_);
+    // Few tokens are paired where latency counts, and a double stage takes longer to arrive.
+    tile.may_double_stages = count <= kMaxNarrowTokens && !params_.paired;
     tile.expert = expert;
-    tile.token_tile = (first_tile + place.token_tile) * cluster_blocks(params_) + rank_in_cluster();
-    tile.block = place.block;
+    tile.token_tile = first_tile + share.place.token_tile;
+    tile.block = share.place.block;
     tile.tokens = tokens;
-    // Looking now saves the gather warps a trip to L2. Waiting here would hold up the weights.
-    tile.input_is_ready = item.phase == Phase::kGateUp ||
-                          load_acquire(tile.finished_gate_up(params_)) >= gate_up_blocks;
+    // Looking now saves the gather warps a trip to L2. Waiting here would hold up the weights, and
+    // so would looking for a block's first tile, whose input is seldom ready.
+    const auto [counter, needed] = state_.input_progress(params_, tile);
+    tile.input_is_ready = (item.phase == Phase::kGateUp && (!kHasPeers || is_shared)) ||
+                          (!is_first && load_acquire(counter) >= needed);
   }
 
   static MOEFUSE_INLINE void name_input_rows(bool rows_are_slots, int tokens, Tile& tile) {
@@ -177,17 +202,49 @@ class Scheduler {
     state_.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
     const Tile& tile = state_.tiles[number % kTilesInFlight];
     if (tile.is_down()) {
-      ++down_tiles_;
-    } else if (lane_index() == 0) {
+      down_tiles_ += tile.tokens > 0;
+    } else if (tile.phase == Phase::kGateUp && tile.tokens > 0 && lane_index() == 0) {
       // Releases the tile's intermediate to the down tiles of its tokens.
       add_release(tile.finished_gate_up(params_), 1);
     }
     __syncwarp();
   }
 
-  const ExpertsParams& params_;
+  MOEFUSE_INLINE void start_combine() const {
+    uint32_t* const finished = params_.workspace.finished_down;
+    // The herald waits even without tokens, since the next call overwrites what the peers read.
+    const bool waits = has_combine_units(params_) || (kHasPeers && is_herald(state_));
+    if (lane_index() == 0) {
+      // Releases the outputs of all this block's down tiles.
+      if constexpr (kHasPeers) fence_for_peers();
+      if (down_tiles_ > 0) add_release(finished, down_tiles_);
+      // Acquires every block's, and the barrier passes that on to the math warps.
+      const int all = (queue_.routed_tiles + queue_.shared_tiles) * kDownBlocks;
+      if (waits) wait_for_count(finished, all << splits_tiles(params_));
+    }
+    if (!waits) return;
+    if constexpr (kHasPeers) finish_with_peers(params_, state_);
+    if (lane_index() == 0) state_.outputs_ready.arrive();
+  }
+
+  // The block has no more use for the counters. The last to say so zeroes them for the next call.
+  MOEFUSE_INLINE void leave() const {
+    const Workspace& workspace = params_.workspace;
+    __syncwarp();
+    // Orders every block's uses of the counters before the zeroing.
+    const uint32_t earlier = lane_index() == 0 ? add_acquire_release(workspace.blocks_left, 1) : 0;
+    __syncwarp();
+    if (__shfl_sync(kAllLanes, earlier, 0) + 1 != gridDim.x) return;
+    if (kHasPeers && lane_index() == 0) ++workspace.flags->finished_calls;
+    for (int piece = lane_index(); piece < workspace.counter_pieces; piece += kWarpSize) {
+      static_cast<uint4*>(workspace.counters)[piece] = {};
+    }
+  }
+
+  const LayerParams& params_;
   BlockState& state_;
   QueueShape queue_;
+  int fetch_items_ = 0;
   int down_tiles_ = 0;
 };
 

@@ -24,18 +24,29 @@ MOEFUSE_INLINE uint32_t address_in_block(const void* pointer, uint32_t rank) {
   return address;
 }
 
+// In ticks of 2^32 ns. A program that also waits for other GPUs defines a longer one.
+#ifndef MOEFUSE_PATIENCE
+#define MOEFUSE_PATIENCE 2
+#endif
+
+MOEFUSE_INLINE uint64_t nanoseconds() {
+  uint64_t value;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(value));
+  return value;
+}
+
 // Spins until `is_done()`. After 8 to 13 seconds it traps, so that a fault cannot hang the card.
 template <typename Condition>
 MOEFUSE_INLINE void spin_until(Condition is_done) {
   if (is_done()) return;
   const auto ticks = [] {
-    uint32_t value;  // One tick is 2^32 ns.
+    uint32_t value;
     asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(value));
     return value;
   };
   const uint32_t start = ticks();
   while (!is_done()) {
-    if (ticks() - start > 2) __trap();
+    if (ticks() - start > MOEFUSE_PATIENCE) __trap();
   }
 }
 
@@ -151,8 +162,31 @@ MOEFUSE_INLINE uint32_t load_acquire(const uint32_t* counter) {
   return value;
 }
 
+// Both at once. Returns the count before the addition.
+MOEFUSE_INLINE uint32_t add_acquire_release(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+
 MOEFUSE_INLINE void wait_for_count(const uint32_t* counter, uint32_t count) {
   spin_until([&] { return load_acquire(counter) >= count; });
+}
+
+// The same orderings, between GPUs.
+MOEFUSE_INLINE void fence_for_peers() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+MOEFUSE_INLINE void store_release_to_peers(uint32_t* flag, uint32_t value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+MOEFUSE_INLINE uint32_t load_acquire_from_peers(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
 }
 
 // Lets the stream's next kernel set itself up while this one runs.

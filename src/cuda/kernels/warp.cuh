@@ -9,8 +9,10 @@ constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 MOEFUSE_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 
-// The shuffle tells the compiler that the whole warp agrees, so it can use uniform registers.
-MOEFUSE_INLINE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+// Tells the compiler that the whole warp agrees, so that it can use uniform registers.
+MOEFUSE_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+MOEFUSE_INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // The same value, which the compiler can no longer recompute. Short of registers, it otherwise
 // rebuilds whatever derives from the thread's number inside the hottest loops.

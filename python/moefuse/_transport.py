@@ -1,0 +1,113 @@
+"""torch.distributed's collectives and symmetric memory, as the library takes them."""
+
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+
+class Transport:
+    """What the library calls back to. Buffers cross as their addresses."""
+
+    def __init__(self, group: dist.ProcessGroup, device: str, timeout: float) -> None:
+        if not (isinstance(timeout, int | float) and 0 < timeout < float("inf")):
+            raise ValueError(f"timeout: expected a number of seconds above 0, got {timeout!r}")
+        self.group, self.device, self.timeout = group, torch.device(device), timeout
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._failure: BaseException | None = None
+
+    def arguments(self) -> tuple[Any, ...]:
+        on_gpu = self.device.type == "cuda"
+        stream = torch.cuda.current_stream(self.device).cuda_stream if on_gpu else 0
+        return self._remembering(self._allocate), self._remembering(self._all_to_all), stream
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of the library that may call back, with the callbacks' own exceptions."""
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except RuntimeError:
+                if self._failure is None:
+                    raise
+                raise self._failure from None
+            finally:
+                self._buffers.clear()
+                self._failure = None
+
+        return call
+
+    def agree(self, shard: Callable[..., Any], settings: str) -> None:
+        """Returns when every rank has come with the same layer and settings."""
+        self.guarded(shard)("agree", *self.arguments(), settings)
+
+    def _remembering(self, callback: Callable[..., int]) -> Callable[..., int]:
+        def call(*arguments: int) -> int:
+            try:
+                return callback(*arguments)
+            except BaseException as failure:
+                self._failure = failure
+                raise RuntimeError from None
+
+        return call
+
+    def _allocate(self, size: int) -> int:
+        buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._buffers[buffer.data_ptr()] = buffer
+        return buffer.data_ptr()
+
+    def _all_to_all(self, send: int, receive: int, *sizes: int) -> int:
+        sent, received = list(sizes[: self.group.size()]), list(sizes[self.group.size() :])
+        options = dist.AllToAllOptions()
+        options.timeout = timedelta(seconds=self.timeout)
+        buffers = self._buffers[receive][: sum(received)], self._buffers[send][: sum(sent)]
+        self.group.alltoall_base(*buffers, received, sent, options).wait(options.timeout)
+        return 0
+
+
+class SymmetricBuffer:
+    """The fast path's memory on every rank."""
+
+    # Layers of one size share it.
+    _in_use: ClassVar[weakref.WeakValueDictionary[object, "SymmetricBuffer"]] = (
+        weakref.WeakValueDictionary()
+    )
+
+    def __init__(self, transport: Transport, size: int, max_tokens: int) -> None:
+        import torch.distributed._symmetric_memory as symmetric
+
+        self._transport, self._max_tokens = transport, max_tokens
+        self._memory = symmetric.empty(size, dtype=torch.uint8, device=transport.device)
+        self._handle = symmetric.rendezvous(self._memory, transport.group)
+        self._memory.zero_()
+
+    @classmethod
+    def fitting(
+        cls, shard: Callable[..., Any], transport: Transport, max_tokens: int
+    ) -> "SymmetricBuffer":
+        if transport.device.type != "cuda":
+            raise ValueError(f"max_tokens: expected None for a layer on the CPU, got {max_tokens}")
+        size = shard("buffer_bytes", max_tokens)
+        transport.agree(shard, f"max_tokens {max_tokens}, timeout {transport.timeout:g}")
+        key = transport.group, transport.device, transport.timeout, size, max_tokens
+        buffer = cls._in_use.get(key)
+        # A rank's collector may have freed what the others still hold.
+        try:
+            transport.agree(shard, f"has a buffer: {buffer is not None}")
+        except ValueError:
+            buffer = None
+        if buffer is None:
+            buffer = cls._in_use[key] = cls(transport, size, max_tokens)
+        return buffer
+
+    def bind(self, shard: Callable[..., Any]) -> Any:
+        """The shard's operation on this memory, which it keeps alive."""
+        settings = len(self._memory), self._max_tokens, self._transport.timeout
+        operation = shard("on_peers", *settings, lambda: self, *self._handle.buffer_ptrs)
+        # By then every rank has zeroed its memory and compiled its kernel.
+        if not torch.cuda.is_current_stream_capturing():
+            self._transport.agree(shard, "ready")
+        return operation

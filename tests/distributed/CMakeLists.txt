@@ -1,0 +1,2 @@
+moefuse_add_tests(distributed_tests collectives_test.cpp peers_test.cpp shards.cpp)
+target_link_libraries(distributed_tests PRIVATE moefuse_test_support)

@@ -1,0 +1,47 @@
+#include "distributed/shards.h"
+
+#include "support/specs.h"
+#include "support/tensors.h"
+
+namespace moefuse::test {
+namespace {
+
+constexpr LayerRecipe kRecipe = {.routing = {.num_experts = 11, .top_k = 3, .normalize = true},
+                                 .hidden = kSpreadHidden,
+                                 .inner = 160,
+                                 .selection_bias = true,
+                                 .shared_inner = 96};
+
+void keep_experts(ExpertsSpec& experts, ExpertRange range) {
+  const auto keep = [&](Tensor& tensor) {
+    tensor = tensor.slice(0, range.first, range.first + range.count);
+  };
+  keep(experts.gate_up);
+  keep(experts.down);
+  for (auto* tensor :
+       {&experts.gate_up_scale, &experts.down_scale, &experts.gate_up_bias, &experts.down_bias}) {
+    if (*tensor) keep(**tensor);
+  }
+}
+
+}  // namespace
+
+LayerSpec plain_layer() { return random_layer(kRecipe, DType::kF8E4M3); }
+
+LayerSpec unusual_layer() {
+  LayerRecipe recipe = kRecipe;
+  recipe.biases = DType::kF32;
+  LayerSpec spec = random_layer(recipe, DType::kBF16);
+  spec.experts.identity_experts = 3;
+  keep_experts(spec.experts, {0, 8});
+  spec.experts.weight_on_input = spec.shared.value().weight_on_input = true;
+  spec.shared_gate = random_normal(DType::kBF16, {1, kSpreadHidden}, 1, 0.05);
+  return spec;
+}
+
+LayerSpec shard_of(LayerSpec whole, Rank rank) {
+  keep_experts(whole.experts, experts_of(rank, whole.experts.num_experts()));
+  return whole;
+}
+
+}  // namespace moefuse::test

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "moefuse/distributed.h"
+
+namespace moefuse::test {
+
+inline constexpr int kSpreadHidden = 288;
+
+// Eleven FP8 experts, which no even number of ranks divides, and a shared one.
+LayerSpec plain_layer();
+// BF16 experts with every option that changes what crosses between ranks.
+LayerSpec unusual_layer();
+
+// Views of `whole`.
+LayerSpec shard_of(LayerSpec whole, Rank rank);
+
+}  // namespace moefuse::test
