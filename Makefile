@@ -34,7 +34,7 @@ FIND_NVRTC := import os, moefuse; print(os.environ["MOEFUSE_NVRTC"])
 RUN := nvrtc=$$(PYTHONPATH=python $(PYTHON) -c '$(FIND_NVRTC)') && MOEFUSE_NVRTC=$$nvrtc \
   MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" PYTHONPATH="$(CURDIR)/build/python"
 
-.PHONY: build demo test test-full test-neon sanitize record-fusions bench-gpu lint format configure \
+.PHONY: build demo test test-full test-emulated test-neon sanitize record-fusions bench-gpu lint format configure \
   build-packages lint-tools
 .NOTPARALLEL:
 
@@ -59,6 +59,15 @@ test-full: test-llama test-neon
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 # Emulation is about 100 times slower, and the other suites reach every kernel.
 TOO_LARGE_FOR_QEMU := CpuChunks.*:MemoryTest.*:OptionsTest.*:RandomLayerTest.*:SameBitsTest.*
+# The GPU tests that are small enough to run on the host, with no GPU.
+EMULATOR := $(CURDIR)/build/tests/cuda/emulator
+test-emulated: build
+	cmake --build --preset dev --parallel $(JOBS) --target gpu_emulator
+	export LD_LIBRARY_PATH="$(EMULATOR)" MOEFUSE_NVRTC="$(EMULATOR)/libcuda.so.1" \
+	  MOEFUSE_CACHE_DIR="$(EMULATOR)/cache" && \
+	build/tests/numerics/numerics_tests --gtest_filter='GpuOptionsTest.*' && \
+	build/tests/distributed/distributed_tests --gtest_filter='PeersTest.Layers*'
+
 test-neon: $(VENV)/.installed-build
 	@tools/apt-install.sh g++-aarch64-linux-gnu qemu-user
 	test -d build-neon/libraries/usr || tools/arm64-libraries.sh build-neon/libraries \

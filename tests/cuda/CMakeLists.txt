@@ -26,3 +26,7 @@ if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)
   target_compile_definitions(cuda_declarations_test PRIVATE
     MOEFUSE_DRIVER_LIBRARY="${CUDA_cuda_driver_LIBRARY}")
 endif()
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_subdirectory(emulator)
+endif()

@@ -1,0 +1,241 @@
+// The driver and NVRTC, in one library. Work runs when the host waits for any of it.
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "cuda/emulator/instructions.h"
+
+namespace moefuse::emulator {
+namespace {
+
+namespace cu = cuda::cu;
+
+constexpr int kErrorInvalidValue = 1;
+constexpr int kCudaMajor = 13;
+
+using Graph = Queue;
+
+struct Stream {
+  Queue queue;
+  std::optional<Graph> captured;
+};
+
+struct Kernel {
+  void (*entry)(const void*);
+  int params_bytes;
+};
+
+struct Device {
+  std::mutex mutex;
+  // The first is the default one. None is freed, since the library knows them by their addresses.
+  std::deque<Stream> streams{1};
+};
+
+// Never destroyed, because memory is freed at exit.
+Device& device = *new Device;
+
+int queue(Stream* stream, Work work) {
+  const std::scoped_lock lock(device.mutex);
+  if (stream == nullptr) stream = &device.streams.front();
+  (stream->captured ? *stream->captured : stream->queue).push_back(std::move(work));
+  return 0;
+}
+
+int finish_all_work() {
+  const std::scoped_lock lock(device.mutex);
+  std::vector<Queue*> queues;
+  for (Stream& stream : device.streams) queues.push_back(&stream.queue);
+  run(queues);
+  return 0;
+}
+
+template <typename T>
+int answer(T* place, std::type_identity_t<T> value) {
+  *place = value;
+  return 0;
+}
+
+template <typename T>
+int destroy(T* object) {
+  delete object;
+  return 0;
+}
+
+void* build(const char* source) {
+  const std::string stem = std::filesystem::temp_directory_path() /
+                           fmt::format("moefuse-{}-{}", getpid(), fmt::ptr(source));
+  std::ofstream(stem + ".cu") << source;
+  std::vector<std::string> words = {MOEFUSE_TRANSLATE, stem + ".cu", stem + ".so", MOEFUSE_OPTIONS};
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  pid_t child = 0;
+  int status = posix_spawn(&child, arguments[0], nullptr, nullptr, arguments.data(), environ);
+  if (status == 0) waitpid(child, &status, 0);
+  void* const library = dlopen((stem + ".so").c_str(), RTLD_NOW);
+  if (status != 0 || library == nullptr) fault("could not build " + stem + ".cu");
+  for (const char* suffix : {".cu", ".so"}) std::filesystem::remove(stem + suffix);
+  return library;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming): these names are CUDA's.
+extern "C" {
+
+// A "cubin" is the program's source, whose headers are read from the tree when it is loaded.
+int nvrtcVersion(int* major, int* minor) { return answer(major, kCudaMajor) + answer(minor, 0); }
+int nvrtcCreateProgram(std::string** program, const char* source) {
+  return answer(program, new std::string(source));
+}
+int nvrtcDestroyProgram(std::string** program) { return destroy(*program); }
+int nvrtcGetProgramLogSize(void* /*program*/, std::size_t* size) { return answer(size, 0); }
+int nvrtcGetCUBINSize(std::string* program, std::size_t* size) {
+  return answer(size, program->size());
+}
+int nvrtcGetCUBIN(std::string* program, char* cubin) {
+  std::ranges::copy(*program, cubin);
+  return 0;
+}
+
+int cuDriverGetVersion(int* version) { return answer(version, 1000 * kCudaMajor); }
+int cuDeviceGetCount(int* count) { return answer(count, 1); }
+int cuDeviceGetName(char* name) {
+  std::ranges::copy("emulated Hopper", name);
+  return 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute) {
+  const std::map<int, int> values = {{cu::kMultiprocessorCount, kMultiprocessors},
+                                     {cu::kL2CacheSize, 2 << 20},
+                                     {cu::kComputeCapabilityMajor, 9},
+                                     {cu::kComputeCapabilityMinor, 0}};
+  return answer(value, values.at(attribute));
+}
+
+int cuMemAlloc_v2(void** address, std::size_t bytes) {
+  if (posix_memalign(address, 256, bytes) != 0) return cu::kErrorOutOfMemory;
+  std::memset(*address, 0xFF, bytes);
+  return 0;
+}
+int cuMemFree_v2(void* address) {
+  finish_all_work();
+  std::free(address);
+  return 0;
+}
+int cuMemAllocHost_v2(void** address, std::size_t bytes) { return cuMemAlloc_v2(address, bytes); }
+int cuMemFreeHost(void* address) { return cuMemFree_v2(address); }
+int cuMemcpy(void* to, const void* from, std::size_t bytes) {
+  finish_all_work();
+  std::memcpy(to, from, bytes);
+  return 0;
+}
+int cuMemcpy2DUnaligned_v2(const cu::Copy2D* copy) {
+  finish_all_work();
+  for (std::size_t row = 0; row < copy->rows; ++row) {
+    const auto row_of = [&](const cu::CopySide& side) {
+      return std::bit_cast<char*>(side.address + row * side.pitch);
+    };
+    std::memcpy(row_of(copy->destination), row_of(copy->source), copy->row_bytes);
+  }
+  return 0;
+}
+int cuMemsetD8Async(void* address, unsigned char value, std::size_t bytes, Stream* stream) {
+  return queue(stream, [=] { std::memset(address, value, bytes); });
+}
+
+int cuStreamCreate(Stream** stream) {
+  const std::scoped_lock lock(device.mutex);
+  return answer(stream, &device.streams.emplace_back());
+}
+int cuStreamSynchronize() { return finish_all_work(); }
+int cuStreamIsCapturing(Stream* stream, int* status) {
+  return answer(status, stream != nullptr && stream->captured ? 1 : 0);
+}
+int cuStreamBeginCapture_v2(Stream* stream) { return answer(&stream->captured, Graph()); }
+int cuStreamEndCapture(Stream* stream, Graph** graph) {
+  return answer(graph, new Graph(std::exchange(stream->captured, {}).value_or(Graph())));
+}
+int cuGraphInstantiateWithFlags(Graph** executable, Graph* graph) {
+  return answer(executable, new Graph(*graph));
+}
+int cuGraphLaunch(Graph* graph, Stream* stream) {
+  for (const Work& work : *graph) queue(stream, work);
+  return 0;
+}
+int cuGraphDestroy(Graph* graph) { return destroy(graph); }
+int cuGraphExecDestroy(Graph* graph) { return destroy(graph); }
+
+int cuModuleLoadData(void** module, const char* source) { return answer(module, build(source)); }
+int cuModuleGetFunction(Kernel** kernel, void* module, const char* name) {
+  const auto symbol = [&](const char* suffix) {
+    return dlsym(module, (std::string(name) + suffix).c_str());
+  };
+  if (symbol("_entry") == nullptr) return kErrorInvalidValue;
+  return answer(kernel, new Kernel{std::bit_cast<void (*)(const void*)>(symbol("_entry")),
+                                   *static_cast<int*>(symbol("_bytes"))});
+}
+
+int cuLaunchKernelEx(const cu::LaunchConfig* config, const Kernel* kernel, void** params) {
+  Launch launch = {kernel->entry, {}, config->grid[0], config->block[0], 1, config->shared_bytes};
+  for (const cu::LaunchAttribute& attribute :
+       std::span(config->attributes, config->num_attributes)) {
+    if (attribute.id == cu::kClusterDimension) launch.cluster_blocks = attribute.value[0];
+  }
+  launch.params.resize(kernel->params_bytes / sizeof(Block::Kilobyte) + 1);
+  std::memcpy(launch.params.data(), params[0], kernel->params_bytes);
+  return queue(static_cast<Stream*>(config->stream), std::move(launch));
+}
+
+int cuTensorMapEncodeTiled(TensorMap* map, int /*type*/, std::uint32_t rank, const char* base,
+                           const std::uint64_t* sizes, const std::uint64_t* strides,
+                           const std::uint32_t* box, const std::uint32_t* /*steps*/,
+                           int /*interleave*/, int swizzle) {
+  if (rank != 3 || (std::bit_cast<Bits>(base) | strides[0] | strides[1] | box[0]) % 16 != 0) {
+    return kErrorInvalidValue;
+  }
+  return answer(map, {base,
+                      {sizes[0], sizes[1], sizes[2]},
+                      {strides[0], strides[1]},
+                      {box[0], box[1], box[2]},
+                      swizzle == cu::kTensorMapSwizzle128});
+}
+
+// These have nothing to do, and their results keep the values that they had.
+#define MOEFUSE_SUCCEEDS(name) \
+  int name() { return 0; }
+MOEFUSE_SUCCEEDS(nvrtcCompileProgram)
+MOEFUSE_SUCCEEDS(nvrtcGetProgramLog)
+MOEFUSE_SUCCEEDS(cuInit)
+MOEFUSE_SUCCEEDS(cuGetErrorName)
+MOEFUSE_SUCCEEDS(cuGetErrorString)
+MOEFUSE_SUCCEEDS(cuDeviceGet)
+MOEFUSE_SUCCEEDS(cuDevicePrimaryCtxRetain)
+MOEFUSE_SUCCEEDS(cuCtxGetCurrent)
+MOEFUSE_SUCCEEDS(cuCtxPushCurrent_v2)
+MOEFUSE_SUCCEEDS(cuCtxPopCurrent_v2)
+MOEFUSE_SUCCEEDS(cuStreamDestroy_v2)
+MOEFUSE_SUCCEEDS(cuThreadExchangeStreamCaptureMode)
+MOEFUSE_SUCCEEDS(cuGraphUpload)
+MOEFUSE_SUCCEEDS(cuEventCreate)
+MOEFUSE_SUCCEEDS(cuEventRecord)
+MOEFUSE_SUCCEEDS(cuEventSynchronize)
+MOEFUSE_SUCCEEDS(cuEventElapsedTime)
+MOEFUSE_SUCCEEDS(cuEventDestroy_v2)
+MOEFUSE_SUCCEEDS(cuFuncGetAttribute)
+MOEFUSE_SUCCEEDS(cuFuncSetAttribute)
+}
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace moefuse::emulator
