@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workload import BLOCK, Workload
+from weights import BLOCK
+from workload import Workload
 
 # Triton's stand-in for every kernel argument: a pointer or a number.
 Value: TypeAlias = tl.tensor

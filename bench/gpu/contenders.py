@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import moefuse
-from workload import BLOCK, Projection, Workload
+from weights import BLOCK
+from workload import Workload
 
 # Takes the hidden states and the logit bias.
 Forward = Callable[[Tensor, Tensor | None], Tensor]
@@ -29,6 +30,7 @@ def moefuse_layer(work: Workload, bias: Tensor | None) -> moefuse.Layer:
         work.down.codes,
         gate_up_scale=work.gate_up.scales,
         down_scale=work.down.scales,
+        **work.format.options,
     )
     return moefuse.Layer(work.router, routing_of(work), experts, logit_bias=bias)
 
@@ -100,14 +102,8 @@ def vllm_triton(work: Workload, _max_tokens: int) -> Forward:
     return forward
 
 
-def transformers_bf16(work: Workload, _max_tokens: int) -> Forward:
+def grouped_mm(work: Workload, _max_tokens: int) -> Forward:
     from transformers.integrations.moe import grouped_mm_experts_forward
-
-    def widen(projection: Projection) -> Tensor:
-        weights = torch.empty_like(projection.codes, dtype=torch.bfloat16)
-        for expert in range(len(weights)):
-            weights[expert] = projection.values(expert)
-        return weights
 
     def swiglu(gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
@@ -115,8 +111,8 @@ def transformers_bf16(work: Workload, _max_tokens: int) -> Forward:
 
     module = torch.nn.Module()
     vars(module).update(
-        gate_up_proj=widen(work.gate_up),
-        down_proj=widen(work.down),
+        gate_up_proj=work.gate_up.codes,
+        down_proj=work.down.codes,
         num_experts=work.shape.experts,
         has_gate=True,
         has_bias=False,
@@ -137,5 +133,5 @@ CONTENDERS: dict[str, Callable[[Workload, int], Forward]] = {
     "mega-moe": mega_moe,
     "deepgemm-chain": grouped_chain,
     "vllm-triton": vllm_triton,
-    "transformers-bf16": transformers_bf16,
+    "grouped-mm": grouped_mm,
 }

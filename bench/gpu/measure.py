@@ -8,13 +8,15 @@ import torch
 
 import moefuse
 from contenders import CONTENDERS, moefuse_layer
-from timing import fp8_flops_per_second, graph_us, host_us, read_bytes_per_second
+from timing import flops_per_second, graph_us, host_us, read_bytes_per_second
 from workload import SHAPES, Workload, parse_shape
 
 Record = dict[str, Any]
 
-# FP8 activations cost about 4.3%. A contender past this bound computed something else.
-MAX_ERROR = 0.06
+# FP8 activations cost about 4.3%. A contender past its bound computed something else.
+MAX_FP8_ERROR = 0.06
+MAX_BF16_ERROR = 0.01
+TOKENS_PER_REST_SECOND = 16384
 ROUTE_CASES = [
     moefuse.Routing(128, 8, score="softmax", normalize=True),
     moefuse.Routing(256, 6, score="sqrt_softplus", normalize=True),
@@ -26,29 +28,33 @@ def card() -> Iterator[Record]:
     yield {
         "name": torch.cuda.get_device_name(),
         "bytes_per_second": read_bytes_per_second(),
-        "flops_per_second": fp8_flops_per_second(),
+        "fp8_flops_per_second": flops_per_second(torch.float8_e4m3fn),
+        "bf16_flops_per_second": flops_per_second(torch.bfloat16),
     }
 
 
 def layers(
-    contender: str, shapes: list[str], batches: list[int], routings: list[str]
+    contender: str, format_name: str, shapes: list[str], batches: list[int], routings: list[str]
 ) -> Iterator[Record]:
     for name in shapes:
-        work = Workload.random(parse_shape(name))
+        work = Workload.random(parse_shape(name), format_name)
+        bound = MAX_FP8_ERROR if work.format.has_fp8_activations else MAX_BF16_ERROR
         forward = CONTENDERS[contender](work, max(batches))
         for routing in routings:
             bias = work.logit_bias(routing)
             for tokens in batches:
                 inputs = work.inputs(tokens)
                 error = work.error(inputs[0], forward(inputs[0], bias), bias)
-                if not error < MAX_ERROR:
+                if not error < bound:
                     raise ArithmeticError(f"{error:.1%} off on {name} at {tokens} tokens")
+                calls = [partial(forward, x, bias) for x in inputs]
                 yield {
                     "contender": contender,
+                    "format": format_name,
                     "shape": name,
                     "routing": routing,
                     "tokens": tokens,
-                    "us": graph_us([partial(forward, x, bias) for x in inputs]),
+                    "us": graph_us(calls, tokens / TOKENS_PER_REST_SECOND),
                     "error": error,
                     "experts_touched": work.experts_touched(inputs, bias),
                 }
@@ -68,7 +74,7 @@ def route_alone() -> Iterator[Record]:
 
 def overheads() -> Iterator[Record]:
     """The host's time for an eager call, and the device memory that the library takes."""
-    work = Workload.random(SHAPES["qwen3-30b"])
+    work = Workload.random(SHAPES["qwen3-30b"], "fp8")
     hidden, inner, _, top_k = work.shape
     layer = moefuse_layer(work, None)
     layer.route(work.inputs(1)[0])

@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from measure import Record
+from weights import FORMATS
 from workload import parse_shape
 
 LAUNCH_US = 1.5
@@ -17,6 +18,7 @@ RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 @dataclass
 class Cell:
+    format: str
     shape: str
     routing: str
     tokens: int
@@ -24,6 +26,10 @@ class Cell:
     floor_us: float
     # By name. "recorded" is the best peer of the earlier run.
     peers: dict[str, float]
+
+    @property
+    def is_headline(self) -> bool:
+        return (self.format, self.routing) == ("fp8", "uniform")
 
     @property
     def best_peer_us(self) -> float:
@@ -38,19 +44,22 @@ class Cell:
 def cells(results: Record) -> list[Cell]:
     card = results["card"]
     recorded = RECORDED.get(card["name"], {})
-    bandwidth, rate = (
+    bandwidth, fp8_rate, bf16_rate = (
         max(card[limit], recorded.get(limit, 0))
-        for limit in ("bytes_per_second", "flops_per_second")
+        for limit in ("bytes_per_second", "fp8_flops_per_second", "bf16_flops_per_second")
     )
-    found: dict[tuple[str, str, int], Cell] = {}
+    found: dict[tuple[str, str, str, int], Cell] = {}
     for record in sorted(results["layers"], key=lambda record: record["contender"] != "moefuse"):
-        key = record["shape"], record["routing"], record["tokens"]
+        key = record["format"], record["shape"], record["routing"], record["tokens"]
         if record["contender"] == "moefuse":
             cell = found[key] = Cell(*key, record["us"], 0, {})
-            weight_bytes = record["experts_touched"] * parse_shape(cell.shape).expert_weights
-            cell.floor_us = max(LAUNCH_US + weight_bytes / bandwidth * 1e6, cell.flops / rate * 1e6)
+            format_ = FORMATS[cell.format]
+            weights = record["experts_touched"] * parse_shape(cell.shape).expert_weights
+            reading = weights * format_.bytes_per_weight / bandwidth
+            multiplying = cell.flops / (fp8_rate if format_.has_fp8_activations else bf16_rate)
+            cell.floor_us = max(LAUNCH_US + reading * 1e6, multiplying * 1e6)
             earlier = recorded.get("best_peer_us", {}).get(cell.shape, {}).get(str(cell.tokens))
-            if earlier and cell.routing == "uniform":
+            if earlier and cell.is_headline:
                 cell.peers["recorded"] = earlier
         elif key in found:
             found[key].peers[record["contender"]] = record["us"]
@@ -66,10 +75,10 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
     return f"{title}\n\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def layer_table(routing: str, rows: list[Cell]) -> str:
+def layer_table(rows: list[Cell]) -> str:
     peers = list(dict.fromkeys(name for cell in rows for name in cell.peers))
     return table(
-        f"The layer with {routing} routing, in microseconds",
+        f"The {rows[0].format} layer with {rows[0].routing} routing, in microseconds",
         ["Shape", "T", "moefuse", *peers, "Speed-up", "Floor", "Share", "TFLOP/s"],
         (
             [
@@ -92,11 +101,12 @@ def tables(results: Record) -> str:
     found = cells(results)
     parts = [
         f"{card['name']}: reads {card['bytes_per_second'] / 1e12:.2f} TB/s, "
-        f"multiplies FP8 at {card['flops_per_second'] / 1e12:.0f} TFLOP/s",
+        f"multiplies FP8 at {card['fp8_flops_per_second'] / 1e12:.0f} TFLOP/s "
+        f"and BF16 at {card['bf16_flops_per_second'] / 1e12:.0f}",
         *(f"{name} did not finish: {reason}" for name, reason in results["not_run"].items()),
         *(
-            layer_table(routing, [cell for cell in found if cell.routing == routing])
-            for routing in dict.fromkeys(cell.routing for cell in found)
+            layer_table([cell for cell in found if (cell.format, cell.routing) == kind])
+            for kind in dict.fromkeys((cell.format, cell.routing) for cell in found)
         ),
         table(
             "route alone, in microseconds",
@@ -124,7 +134,7 @@ def tables(results: Record) -> str:
 
 
 def draw_chart(results: Record, path: Path) -> None:
-    found = [cell for cell in cells(results) if cell.routing == "uniform"]
+    found = [cell for cell in cells(results) if cell.is_headline]
     shapes = list(dict.fromkeys(cell.shape for cell in found))
     if not shapes:
         return

@@ -7,6 +7,7 @@ import queue
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,10 +15,27 @@ import measure
 import report
 from contenders import CONTENDERS
 from measure import Record
-from workload import ROUTINGS, SHAPES
+from workload import ROUTINGS
 
 # The longest wait for one result, which may include a peer's compilation.
 PATIENCE_SECONDS = 300
+
+
+class Suite(NamedTuple):
+    """What is timed in one format, unless the options say otherwise."""
+
+    peers: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ("qwen3-30b", "deepseek-v4-flash", "minimax-m3", "deepseek-v3")
+    tokens: tuple[int, ...] = (1, 8, 64, 512, 4096, 16384)
+    routings: tuple[str, ...] = ("uniform",)
+
+
+SUITES = {
+    "fp8": Suite(peers=("mega-moe", "deepgemm-chain", "vllm-triton"), routings=tuple(ROUTINGS)),
+    "precise": Suite(tokens=(1, 8, 64)),
+    "bf16": Suite(peers=("grouped-mm",)),
+    "mxfp4": Suite(shapes=("gpt-oss-120b", "deepseek-v4-flash")),
+}
 
 
 def serve(
@@ -35,58 +53,68 @@ def serve(
         results.put(f"{type(error).__name__}: {error}")
 
 
-def isolated(
-    job: Callable[..., Iterator[Record]], *arguments: object
-) -> tuple[list[Record], str | None]:
-    """A job's results, and why it stopped early. A peer that fails takes nothing else with it."""
-    context = multiprocessing.get_context("fork")
+def isolated(job: Callable[..., Iterator[Record]], *arguments: object) -> Iterator[Record]:
+    """A job's results. It runs in a process of its own, so a peer that fails takes nothing else."""
+    # A process that has touched CUDA cannot be forked, and importing moefuse's binding does.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
     results: multiprocessing.Queue[Record | str | None] = context.Queue()
     process = context.Process(target=serve, args=(results, job, *arguments))
     process.start()
-    records = []
     try:
         while isinstance(result := results.get(timeout=PATIENCE_SECONDS), dict):
-            records.append(result)
+            yield result
     except queue.Empty:
         result = f"no result within {PATIENCE_SECONDS} s"
-    process.kill()
-    process.join()
-    return records, result
-
-
-def required(job: Callable[..., Iterator[Record]]) -> list[Record]:
-    records, failure = isolated(job)
-    if failure:
-        sys.exit(f"bench-gpu: {job.__name__}: {failure}")
-    return records
+    finally:
+        process.kill()
+        process.join()
+    if result:
+        raise ChildProcessError(result)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), help="names, or HxIxExK")
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512, 4096, 16384])
-    parser.add_argument("--routings", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
+    parser.add_argument("--formats", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--shapes", nargs="+", help="names, or HxIxExK")
+    parser.add_argument("--tokens", nargs="+", type=int)
+    parser.add_argument("--routings", nargs="+", choices=ROUTINGS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--output", type=Path, default=Path("build/bench-gpu"), help="a folder")
     options = parser.parse_args()
 
-    results: Record = {"card": required(measure.card)[0], "layers": [], "not_run": {}}
-    for contender in options.contenders:
-        print(f"timing {contender}", file=sys.stderr)
-        records, failure = isolated(
-            measure.layers, contender, options.shapes, options.tokens, options.routings
-        )
-        results["layers"] += records
-        if failure:
-            results["not_run"][contender] = failure
-    results["route"] = required(measure.route_alone)
-    results["overheads"] = required(measure.overheads)
-
     options.output.mkdir(parents=True, exist_ok=True)
-    (options.output / "results.json").write_text(json.dumps(results, indent=1))
+    results: Record = {
+        "card": [*isolated(measure.card)].pop(),
+        "route": list(isolated(measure.route_alone)),
+        "overheads": list(isolated(measure.overheads)),
+        "layers": [],
+        "not_run": {},
+    }
+
+    def save() -> None:
+        """After every result, so that a run which is interrupted keeps what it has."""
+        (options.output / "results.json").write_text(json.dumps(results, indent=1))
+
+    jobs = [("moefuse", name) for name in options.formats]
+    # The FP8 peers take longest to compile.
+    jobs += [(peer, name) for name in reversed(options.formats) for peer in SUITES[name].peers]
+    for contender, name in (job for job in jobs if job[0] in options.contenders):
+        print(f"timing {contender} in {name}", file=sys.stderr)
+        suite = SUITES[name]
+        routings = options.routings or (suite.routings if contender == "moefuse" else ["uniform"])
+        cells = options.shapes or suite.shapes, options.tokens or suite.tokens, routings
+        try:
+            for record in isolated(measure.layers, contender, name, *cells):
+                results["layers"].append(record)
+                save()
+        except ChildProcessError as failure:
+            results["not_run"][f"{contender} in {name}"] = str(failure)
+            save()
+
     print(report.tables(results))
     report.draw_chart(results, options.output / "chart.svg")
-    sys.exit("moefuse" in results["not_run"])
+    sys.exit(any(job.startswith("moefuse") for job in results["not_run"]))
 
 
 if __name__ == "__main__":

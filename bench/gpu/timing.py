@@ -3,17 +3,17 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 
 REPLAYS = 7
-# Long products run the card into its power limit. A rest gives every figure the same start.
-REST_SECONDS = 0.25
 
 
-def graph_us(calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of one call, over replays of a CUDA graph that holds them all."""
+def graph_us(calls: Sequence[Callable[[], object]], rest_seconds: float = 0.0) -> float:
+    """The median time of one call, over replays of a CUDA graph that holds them all.
+
+    Long products run the card into its power limit. A rest gives every figure the same start.
+    """
     calls[0]()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -31,8 +31,8 @@ def graph_us(calls: Sequence[Callable[[], object]]) -> float:
         torch.cuda.synchronize()
         return [marks[i].elapsed_time(marks[i + 1]) * 1e3 for i in range(times)]
 
-    if replay(1)[0] > 500:
-        time.sleep(REST_SECONDS)
+    replay(0)
+    time.sleep(rest_seconds)
     return statistics.median(replay(REPLAYS)) / len(calls)
 
 
@@ -54,11 +54,14 @@ def read_bytes_per_second() -> float:
     return data.nbytes / graph_us([data.sum]) * 1e6
 
 
-def fp8_flops_per_second() -> float:
+def flops_per_second(dtype: torch.dtype) -> float:
     side = 8192
-    a, b = torch.randn(2, side, side, device="cuda").to(torch.float8_e4m3fn)
+    a, b = torch.randn(2, side, side, device="cuda").to(dtype)
     one = torch.ones((), device="cuda")
-    product = partial(
-        torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
-    )
-    return 2 * side**3 / graph_us([product]) * 1e6
+
+    def product() -> torch.Tensor:
+        if dtype == torch.bfloat16:
+            return a @ b.T
+        return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    return 2 * side**3 / graph_us([product], rest_seconds=0.25) * 1e6

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-BLOCK = 128
-FP8_MAX = 448.0
-# The deviation of the FP8 codes, which then span the format as a real checkpoint's do.
-CODE_DEVIATION = 128.0
+from weights import FORMATS, Format, Projection
+
 # The deviation of the logit bias in each kind of routing.
 ROUTINGS = {"uniform": 0.0, "skewed": 0.5}
 
@@ -30,6 +28,7 @@ SHAPES = {
     "deepseek-v4-flash": Shape(4096, 2048, 256, 6),
     "minimax-m3": Shape(6144, 3072, 128, 4),
     "deepseek-v3": Shape(7168, 2048, 256, 8),
+    "gpt-oss-120b": Shape(2880, 2880, 128, 4),
 }
 
 
@@ -38,43 +37,26 @@ def parse_shape(text: str) -> Shape:
     return SHAPES.get(text) or Shape(*map(int, text.split("x")))
 
 
-class Projection(NamedTuple):
-    codes: Tensor
-    scales: Tensor
-
-    @staticmethod
-    def random(experts: int, rows: int, depth: int) -> "Projection":
-        codes = torch.empty(experts, rows, depth, dtype=torch.float8_e4m3fn, device="cuda")
-        for part in codes.split(8):
-            values = torch.randn(part.shape, dtype=torch.bfloat16, device="cuda")
-            part.copy_(values.mul_(CODE_DEVIATION).clamp_(-FP8_MAX, FP8_MAX))
-        spread = 0.5 + torch.rand(experts, rows // BLOCK, depth // BLOCK, device="cuda")
-        return Projection(codes, spread / (CODE_DEVIATION * depth**0.5))
-
-    def values(self, expert: int) -> Tensor:
-        codes, scales = self.codes[expert], self.scales[expert]
-        blocks = codes.float().view(scales.shape[0], BLOCK, scales.shape[1], BLOCK)
-        return (blocks * scales[:, None, :, None]).view(codes.shape)
-
-
 @dataclass
 class Workload:
-    """Block-FP8 experts with plain SwiGLU, behind a normalised softmax router."""
+    """Experts with plain SwiGLU, behind a normalised softmax router."""
 
     shape: Shape
+    format: Format
     gate_up: Projection
     down: Projection
     router: Tensor
     unit_bias: Tensor
 
     @staticmethod
-    def random(shape: Shape) -> "Workload":
+    def random(shape: Shape, format_name: str) -> "Workload":
         torch.manual_seed(0)
         hidden, inner, experts, _ = shape
         return Workload(
             shape,
-            Projection.random(experts, 2 * inner, hidden),
-            Projection.random(experts, hidden, inner),
+            format_ := FORMATS[format_name],
+            format_.random(experts, 2 * inner, hidden),
+            format_.random(experts, hidden, inner),
             (torch.randn(experts, hidden, device="cuda") / hidden**0.5).bfloat16(),
             torch.randn(experts, device="cuda"),
         )
