@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from measure import Record
@@ -133,23 +134,23 @@ def tables(results: Record) -> str:
     return "\n\n".join(parts)
 
 
-def draw_chart(results: Record, path: Path) -> None:
-    found = [cell for cell in cells(results) if cell.is_headline]
+def draw_chart(card: str, found: list[Cell], path: Path) -> None:
+    found = [cell for cell in found if cell.is_headline and cell.peers]
     shapes = list(dict.fromkeys(cell.shape for cell in found))
     if not shapes:
         return
-    figure = Figure(figsize=(3 * len(shapes), 3.2), layout="constrained")
+    figure = Figure(figsize=(3 * len(shapes), 3), layout="constrained")
     panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
     for panel, shape in zip(panels, shapes, strict=True):
         rows = [cell for cell in found if cell.shape == shape]
-        ours = [100 * cell.floor_us / cell.us for cell in rows]
-        theirs = [100 * cell.floor_us / cell.best_peer_us for cell in rows]
-        panel.bar([i - 0.2 for i in range(len(rows))], ours, 0.4, color="#1f6feb")
-        panel.bar([i + 0.2 for i in range(len(rows))], theirs, 0.4, color="#b0b7c0")
-        panel.set_xticks(range(len(rows)), [str(cell.tokens) for cell in rows], fontsize=8)
-        panel.set(title=shape, xlabel="tokens", ylim=(0, 100))
+        speed_ups = [cell.best_peer_us / cell.us for cell in rows]
+        bars = panel.bar([str(cell.tokens) for cell in rows], speed_ups, color="#1f6feb")
+        panel.bar_label(bars, fmt="%.2f", fontsize=8)
+        panel.axhline(1, color="#57606a", linewidth=1, linestyle="--")
+        panel.tick_params(labelsize=8)
+        panel.set(title=shape, xlabel="tokens")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("% of the hardware's limit")
-    figure.suptitle(f"One FP8 MoE layer on an {results['card']['name']}")
-    figure.legend(["moefuse", "fastest peer"], loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    panels[0].set_ylabel("speed-up over the fastest peer")
+    figure.suptitle(f"One FP8 MoE layer on an {card}")
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})

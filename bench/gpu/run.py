@@ -113,7 +113,7 @@ def main() -> None:
             save()
 
     print(report.tables(results))
-    report.draw_chart(results, options.output / "chart.svg")
+    report.draw_chart(results["card"]["name"], report.cells(results), options.output / "chart.svg")
     sys.exit(any(job.startswith("moefuse") for job in results["not_run"]))
 
 
