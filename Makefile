@@ -56,18 +56,19 @@ test test-full: build $(VENV)/.installed-test
 
 test-full: test-llama test-neon
 
+# The GPU tests that are small enough to run on the host, with no GPU.
+EMULATOR := $(CURDIR)/build/tests/cuda/emulator
+test-emulated: build $(VENV)/.installed-test
+	cmake --build --preset dev --parallel $(JOBS) --target gpu_emulator
+	export LD_LIBRARY_PATH="$(EMULATOR)" MOEFUSE_NVRTC="$(EMULATOR)/libcuda.so.1" \
+	  MOEFUSE_CACHE_DIR="$(EMULATOR)/cache" MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" && \
+	build/tests/numerics/numerics_tests --gtest_filter='GpuOptionsTest.*' && \
+	build/tests/distributed/distributed_tests --gtest_filter='PeersTest.Layers*' && \
+	$(PYTHON) -m pytest -k cuda tests/cli/test_run_command.py tests/cli/test_layers_with_extras.py
+
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 # Emulation is about 100 times slower, and the other suites reach every kernel.
 TOO_LARGE_FOR_QEMU := CpuChunks.*:MemoryTest.*:OptionsTest.*:RandomLayerTest.*:SameBitsTest.*
-# The GPU tests that are small enough to run on the host, with no GPU.
-EMULATOR := $(CURDIR)/build/tests/cuda/emulator
-test-emulated: build
-	cmake --build --preset dev --parallel $(JOBS) --target gpu_emulator
-	export LD_LIBRARY_PATH="$(EMULATOR)" MOEFUSE_NVRTC="$(EMULATOR)/libcuda.so.1" \
-	  MOEFUSE_CACHE_DIR="$(EMULATOR)/cache" && \
-	build/tests/numerics/numerics_tests --gtest_filter='GpuOptionsTest.*' && \
-	build/tests/distributed/distributed_tests --gtest_filter='PeersTest.Layers*'
-
 test-neon: $(VENV)/.installed-build
 	@tools/apt-install.sh g++-aarch64-linux-gnu qemu-user
 	test -d build-neon/libraries/usr || tools/arm64-libraries.sh build-neon/libraries \

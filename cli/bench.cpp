@@ -96,19 +96,21 @@ Measurement measure_on_gpu(const Layer& layer, std::int64_t tokens) {
   const Device device = layer.device();
   const int calls = calls_in_graph(tokens);
   std::vector<Tensor> inputs;
+  std::vector<Extras> extras;
   Usage usage;
   for (int call = 0; call < calls; ++call) {
     inputs.push_back(make_input(layer, tokens, call));
+    extras.push_back(made_up_extras(layer.spec(), inputs.back()));
     add_usage(layer, inputs.back(), usage);
   }
   const Tensor out = Tensor::empty(inputs[0].dtype, inputs[0].shape, device);
 
   const std::shared_ptr<void> stream_owner = cuda::create_stream(device.index);
   const Stream stream{stream_owner.get()};
-  layer(inputs[0], out, stream);
+  layer(inputs[0], out, stream, extras[0]);
   synchronize(device, stream);
   const cuda::Graph graph(device.index, stream, [&] {
-    for (const Tensor& x : inputs) layer(x, out, stream);
+    for (int call = 0; call < calls; ++call) layer(inputs[call], out, stream, extras[call]);
   });
   graph.replay(stream);  // The first replay also uploads the graph.
   std::vector<double> samples(kSamples);

@@ -46,17 +46,17 @@ Input read_input(const std::string& path, const std::string& name, std::int64_t 
 }
 
 // Those that the layer cannot run without. The call checks that they have a row for each token.
-Extras read_extras(const std::string& path, const LayerSpec& spec) {
+Extras read_extras(const std::string& path, const LayerSpec& spec, Device device) {
   Extras extras;
   if (spec.needs_router_input()) {
-    extras.router_input = read_input(path, "router_input", spec.router_width()).rows;
+    extras.router_input = read_input(path, "router_input", spec.router_width()).rows.to(device);
   }
   if (spec.expert_table) {
     const checkpoint::Header header = checkpoint::read_safetensors_header(path);
     const checkpoint::StoredTensor& stored = find(path, header, "token_ids");
     const DType dtype = stored.dtype(kIdTypes);
     extras.token_ids =
-        checkpoint::Stack{dtype, {stored.bytes / size_of(dtype)}, {stored}}.load(Device::cpu());
+        checkpoint::Stack{dtype, {stored.bytes / size_of(dtype)}, {stored}}.load(device);
   }
   return extras;
 }
@@ -69,15 +69,15 @@ void run(const Model& model, const Placement& placement, const RunOptions& optio
                           ? read_input(*options.input, kTensorName, width)
                           : Input{checkpoint::random_hidden_states(options.tokens, width, 0),
                                   {options.tokens, width}};
-  const Extras extras = options.input ? read_extras(*options.input, model.shapes())
-                                      : made_up_extras(model.shapes(), input.rows);
+  const Device device = placement.device;
+  const Tensor x = input.rows.to(device);
+  const Extras extras = options.input ? read_extras(*options.input, model.shapes(), device)
+                                      : made_up_extras(model.shapes(), x);
   print_heading(model, placement);
   fmt::print("input   {} [{}], {}\n", to_string(input.rows.dtype), fmt::join(input.shape, ", "),
              options.input ? "from " + *options.input : "seeded random values");
 
-  const Device device = placement.device;
   const Layer layer(model.load(device));
-  const Tensor x = input.rows.to(device);
   const Tensor out = Tensor::empty(x.dtype, x.shape, device);
   const double seconds = with_progress("running", [&] {
     layer.warm(x.dtype);

@@ -1,27 +1,18 @@
 #include "recording.h"
 
-#include <algorithm>
-#include <array>
 #include <bit>
 #include <istream>
 #include <nlohmann/json.hpp>
 #include <ostream>
 
 #include "core/fail.h"
+#include "graph/op_names.h"
 
 namespace moefuse::llama {
 namespace {
 
 using graph::Node;
 using Json = nlohmann::ordered_json;
-
-// In the order of `Op`.
-constexpr std::array<std::string_view, 28> kOps = {
-    "input",    "other",   "reshape",     "slice",  "expand",  "copy",       "fill",
-    "add",      "mul",     "div",         "affine", "clamp",   "sigmoid",    "silu",
-    "softplus", "sqrt",    "softmax",     "swiglu", "sum",     "top_k",      "gather",
-    "scatter",  "is_zero", "masked_fill", "linear", "mat_vec", "mat_mul_id", "add_id"};
-static_assert(kOps.size() == static_cast<std::size_t>(graph::Op::kAddId) + 1);
 
 // The fields that are written only where they differ from the default. They are written as text,
 // since JSON has no number for infinity.
@@ -38,12 +29,6 @@ void for_each_constant(const Visit& visit) {
   visit("upper", &Node::upper);
 }
 
-graph::Op parse_op(const std::string& name) {
-  const auto* found = std::ranges::find(kOps, name);
-  if (found == kOps.end()) fail("op: expected one of the planner's, got '{}'", name);
-  return static_cast<graph::Op>(found - kOps.begin());
-}
-
 DType parse_dtype(const std::string& name) {
   for (int i = 0; i <= static_cast<int>(DType::kGgufMxfp4); ++i) {
     if (to_string(static_cast<DType>(i)) == name) return static_cast<DType>(i);
@@ -55,7 +40,7 @@ Node parse_node(const Json& fields) {
   const auto dims = [&](const char* key) {
     return Dims(fields.at(key).get<std::vector<std::int64_t>>());
   };
-  Node node{.op = parse_op(fields.at("op")),
+  Node node{.op = graph::op_named(fields.at("op").get<std::string>()),
             .inputs = fields.at("inputs"),
             .value = {.data = std::bit_cast<void*>(fields.at("address").get<std::uintptr_t>()),
                       .dtype = parse_dtype(fields.at("dtype")),
@@ -75,7 +60,7 @@ Node parse_node(const Json& fields) {
 void write_graph(std::span<const Node> nodes, std::ostream& stream) {
   for (const Node& node : nodes) {
     const Tensor& value = node.value;
-    Json fields = {{"op", kOps[static_cast<std::size_t>(node.op)]},
+    Json fields = {{"op", graph::name_of(node.op)},
                    {"name", node.name},
                    {"inputs", node.inputs},
                    {"dtype", to_string(value.dtype)},

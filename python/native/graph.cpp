@@ -3,14 +3,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <array>
 #include <string>
 #include <vector>
 
 #include "core/fail.h"
 #include "dlpack.h"
 #include "function.h"
+#include "graph/op_names.h"
 #include "graph/operations.h"
 #include "layer/pieces.h"
 #include "moefuse/graph.h"
@@ -18,21 +17,6 @@
 
 namespace moefuse::python {
 namespace {
-
-// In the order of `graph::Op`.
-constexpr std::array<std::string_view, 28> kOpNames = {
-    "input",    "other",   "reshape",     "slice",  "expand",  "copy",       "fill",
-    "add",      "mul",     "div",         "affine", "clamp",   "sigmoid",    "silu",
-    "softplus", "sqrt",    "softmax",     "swiglu", "sum",     "top_k",      "gather",
-    "scatter",  "is_zero", "masked_fill", "linear", "mat_vec", "mat_mul_id", "add_id"};
-static_assert(kOpNames.size() == static_cast<std::size_t>(graph::Op::kAddId) + 1);
-
-graph::Op read_op(Arguments& arguments) {
-  const std::string_view name = arguments.text("op");
-  const auto* const found = std::ranges::find(kOpNames, name);
-  if (found == kOpNames.end()) fail("op: expected one of the planner's, got '{}'", name);
-  return static_cast<graph::Op>(found - kOpNames.begin());
-}
 
 // A length, then the entries.
 template <typename Integer>
@@ -54,7 +38,7 @@ void read_dtype(Arguments& arguments, graph::Node& node) {
 }
 
 graph::Node read_node(Arguments& arguments) {
-  graph::Node node{.op = read_op(arguments), .inputs = read_list<int>(arguments, "inputs")};
+  graph::Node node{.op = graph::op_named(arguments.text("op")), .inputs = read_list<int>(arguments, "inputs")};
   node.value.shape = Dims(read_list<std::int64_t>(arguments, "shape"));
   node.value.strides = Dims(read_list<std::int64_t>(arguments, "strides"));
   read_dtype(arguments, node);

@@ -104,4 +104,9 @@ const Argument& Argument::is_apart_from(const Argument& other) const {
   return *this;
 }
 
+void check_floats(const Argument& values, const Dims& shape, std::string_view axes,
+                  const Argument& neighbour) {
+  values.has_shape(shape, axes).has_dtype(kFloatTypes).is_on_device_of(neighbour).has_rows();
+}
+
 }  // namespace moefuse

@@ -33,4 +33,8 @@ struct Argument {
   const Argument& is_apart_from(const Argument& other) const;
 };
 
+// Rows of F32, F16 or BF16 in that shape, on the neighbour's device.
+void check_floats(const Argument& values, const Dims& shape, std::string_view axes,
+                  const Argument& neighbour);
+
 }  // namespace moefuse

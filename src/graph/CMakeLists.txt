@@ -6,6 +6,7 @@ target_sources(moefuse PRIVATE
   explain.cpp
   legality.cpp
   match.cpp
+  op_names.cpp
   operations.cpp
   planner.cpp
   reduce.cpp

@@ -10,6 +10,7 @@ moefuse_add_tests(cuda_test
 )
 
 moefuse_add_tests(cuda_kernels_test
+  busy_card_test.cpp
   compile_test.cpp
   schedule_test.cpp
   streams_test.cpp

@@ -52,9 +52,6 @@ def test_a_bfloat16_block_fuses_with_a_dynamic_batch_and_length(family, device):
             x = randn(*shape, HIDDEN).bfloat16()
             y, expected = compiled(x.to(device)), exact(x.double())
             assert y.dtype == torch.bfloat16
-            # On a GPU the logits are PyTorch's, in 16 bits, and may choose otherwise for a token.
             errors = (y.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
-            assert (errors.max() if device == "cpu" else errors.median()) < 2e-2
-    # The GPU's experts take FP8 weights alone.
-    for pattern in ("layer",) if device == "cpu" else ("routing", "reduce"):
-        assert counts[pattern, "fused"] == 1
+            assert errors.max() < 2e-2
+    assert counts["layer", "fused"] == 1

@@ -1,4 +1,4 @@
-"""The options that run on the CPU alone, against formulas written in PyTorch."""
+"""The less usual options, against formulas written in PyTorch."""
 
 import numpy as np
 import pytest

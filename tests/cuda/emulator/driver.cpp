@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -11,6 +12,8 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -42,6 +45,8 @@ struct Device {
   std::mutex mutex;
   // The first is the default one. None is freed, since the library knows them by their addresses.
   std::deque<Stream> streams{1};
+  // Their sizes, by address.
+  std::map<void*, std::size_t> allocations;
 };
 
 // Never destroyed, because memory is freed at exit.
@@ -54,11 +59,19 @@ int queue(Stream* stream, Work work) {
   return 0;
 }
 
-int finish_all_work() {
+void protect_memory(int access) {
+  for (const auto& [address, bytes] : device.allocations) mprotect(address, bytes, access);
+}
+
+// The device's memory is open only in here, so host code that touches it faults, as with a GPU.
+int finish_all_work(const std::function<void()>& then = [] {}) {
   const std::scoped_lock lock(device.mutex);
   std::vector<Queue*> queues;
   for (Stream& stream : device.streams) queues.push_back(&stream.queue);
+  protect_memory(PROT_READ | PROT_WRITE);
   run(queues);
+  then();
+  protect_memory(PROT_NONE);
   return 0;
 }
 
@@ -125,31 +138,35 @@ int cuDeviceGetAttribute(int* value, int attribute) {
 }
 
 int cuMemAlloc_v2(void** address, std::size_t bytes) {
-  if (posix_memalign(address, 256, bytes) != 0) return cu::kErrorOutOfMemory;
+  *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (*address == MAP_FAILED) return cu::kErrorOutOfMemory;
   std::memset(*address, 0xFF, bytes);
+  mprotect(*address, bytes, PROT_NONE);
+  const std::scoped_lock lock(device.mutex);
+  device.allocations.emplace(*address, bytes);
   return 0;
 }
 int cuMemFree_v2(void* address) {
-  finish_all_work();
-  std::free(address);
-  return 0;
+  return finish_all_work([&] { munmap(address, device.allocations.extract(address).mapped()); });
 }
-int cuMemAllocHost_v2(void** address, std::size_t bytes) { return cuMemAlloc_v2(address, bytes); }
-int cuMemFreeHost(void* address) { return cuMemFree_v2(address); }
+int cuMemAllocHost_v2(void** address, std::size_t bytes) {
+  return answer(address, std::malloc(bytes));
+}
+int cuMemFreeHost(void* address) {
+  return finish_all_work([&] { std::free(address); });
+}
 int cuMemcpy(void* to, const void* from, std::size_t bytes) {
-  finish_all_work();
-  std::memcpy(to, from, bytes);
-  return 0;
+  return finish_all_work([&] { std::memcpy(to, from, bytes); });
 }
 int cuMemcpy2DUnaligned_v2(const cu::Copy2D* copy) {
-  finish_all_work();
-  for (std::size_t row = 0; row < copy->rows; ++row) {
-    const auto row_of = [&](const cu::CopySide& side) {
-      return std::bit_cast<char*>(side.address + row * side.pitch);
-    };
-    std::memcpy(row_of(copy->destination), row_of(copy->source), copy->row_bytes);
-  }
-  return 0;
+  return finish_all_work([&] {
+    for (std::size_t row = 0; row < copy->rows; ++row) {
+      const auto row_of = [&](const cu::CopySide& side) {
+        return std::bit_cast<char*>(side.address + row * side.pitch);
+      };
+      std::memcpy(row_of(copy->destination), row_of(copy->source), copy->row_bytes);
+    }
+  });
 }
 int cuMemsetD8Async(void* address, unsigned char value, std::size_t bytes, Stream* stream) {
   return queue(stream, [=] { std::memset(address, value, bytes); });
