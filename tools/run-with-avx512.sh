@@ -37,8 +37,7 @@ chmod +x root/init
 
 # Bochs misreports the size of the compacted register state, and Linux would then turn AVX off.
 cat >disc/isolinux.cfg <<'END'
-serial 0 115200
-default linux initrd=initrd console=ttyS0,115200 earlyprintk=ttyS0 mitigations=off clearcpuid=321,323
+default linux initrd=initrd console=ttyS0,115200 quiet mitigations=off clearcpuid=321,323
 END
 xorriso -as mkisofs -quiet -o disc.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 \
   -boot-info-table disc

@@ -38,7 +38,8 @@ void read_dtype(Arguments& arguments, graph::Node& node) {
 }
 
 graph::Node read_node(Arguments& arguments) {
-  graph::Node node{.op = graph::op_named(arguments.text("op")), .inputs = read_list<int>(arguments, "inputs")};
+  graph::Node node{.op = graph::op_named(arguments.text("op")),
+                   .inputs = read_list<int>(arguments, "inputs")};
   node.value.shape = Dims(read_list<std::int64_t>(arguments, "shape"));
   node.value.strides = Dims(read_list<std::int64_t>(arguments, "strides"));
   read_dtype(arguments, node);
