@@ -23,10 +23,7 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 SOURCE_FOLDERS := $(wildcard bench cli examples include integrations python src tests)
 sources = $(shell find $(SOURCE_FOLDERS) -type f -name '*.$(1)')
 CXX_FILES = $(foreach suffix,h cpp cuh cu metal,$(call sources,$(suffix)))
-# These include ggml's headers, so it is `make test-llama` that runs clang-tidy on them.
-GGML_FILES = $(filter-out %/recording.cpp,$(wildcard bench/cpu/*.cpp integrations/*/*.cpp tests/llama/*.cpp))
-tidy = printf '%s\n' $(1) | xargs -P $(JOBS) -n 1 \
-  clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+TIDY_OPTIONS := -quiet -extra-arg=-fno-caret-diagnostics
 
 # Runs a command with the built package and PyPI's NVRTC. Naming the library makes the tests that
 # compile kernels fail, and not skip, if it cannot be loaded.
@@ -34,8 +31,8 @@ FIND_NVRTC := import os, moefuse; print(os.environ["MOEFUSE_NVRTC"])
 RUN := nvrtc=$$(PYTHONPATH=python $(PYTHON) -c '$(FIND_NVRTC)') && MOEFUSE_NVRTC=$$nvrtc \
   MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" PYTHONPATH="$(CURDIR)/build/python"
 
-.PHONY: build demo test test-full test-emulated test-neon sanitize record-fusions bench-gpu lint format configure \
-  build-packages lint-tools
+.PHONY: build demo test test-full test-emulated test-neon test-avx512 sanitize record-fusions \
+  bench-gpu lint lint-cpp lint-python format configure build-tools build-packages check-tools
 .NOTPARALLEL:
 
 build: configure
@@ -49,12 +46,13 @@ demo: configure
 test: CTEST_OPTIONS := --preset dev --parallel $(JOBS)
 test: PYTEST_OPTIONS := -m "not full"
 test-full: CTEST_OPTIONS := --preset full
+test-full: SANITIZE_PRESET := sanitize-full
 test test-full: build $(VENV)/.installed-test
 	@tools/apt-install.sh $(TEST_PACKAGES)
 	$(RUN) $(FIXED_ADDRESSES) ctest $(CTEST_OPTIONS)
 	$(RUN) $(PYTHON) -m pytest $(PYTEST_OPTIONS)
 
-test-full: test-llama test-neon
+test-full: sanitize test-llama test-emulated test-neon test-avx512
 
 # The GPU tests that are small enough to run on the host, with no GPU.
 EMULATOR := $(CURDIR)/build/tests/cuda/emulator
@@ -69,7 +67,7 @@ test-emulated: build $(VENV)/.installed-test
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 # Emulation is about 100 times slower, and the other suites reach every kernel.
 TOO_LARGE_FOR_QEMU := CpuChunks.*:MemoryTest.*:OptionsTest.*:RandomLayerTest.*:SameBitsTest.*
-test-neon: $(VENV)/.installed-build
+test-neon: build-tools
 	@tools/apt-install.sh g++-aarch64-linux-gnu qemu-user
 	test -d build-neon/libraries/usr || tools/arm64-libraries.sh build-neon/libraries \
 	  libfmt-dev libfmt9 libgmock-dev libgtest-dev libhwy-dev libhwy1
@@ -79,11 +77,20 @@ test-neon: $(VENV)/.installed-build
 	$(QEMU) build-neon/tests/numerics/numerics_tests --gtest_brief=1 \
 	  --gtest_filter='-*cuda*:Full*:*/Full*:$(TOO_LARGE_FOR_QEMU)'
 
-sanitize: configure
+test-avx512: build
+	@tools/apt-install.sh bochs bochs-term bochsbios busybox-static cpio isolinux syslinux-common \
+	  vgabios xorriso
+	tools/run-with-avx512.sh build-avx512 build/tests/numerics/numerics_tests --gtest_brief=1 \
+	  --gtest_filter='InstructionSetTest*:*/InstructionSetTest*:CpuNibbles*'
+	tools/run-with-avx512.sh build-avx512 build/tests/gguf/gguf_tests --gtest_brief=1 \
+	  --gtest_filter='*.Sums*:*.IsAccurate*'
+
+SANITIZE_PRESET := sanitize
+sanitize: build-tools
 	@tools/apt-install.sh $(SANITIZE_PACKAGES)
 	cmake --preset sanitize >/dev/null
 	cmake --build --preset sanitize --parallel $(JOBS)
-	$(FIXED_ADDRESSES) ctest --preset sanitize --parallel $(JOBS)
+	$(FIXED_ADDRESSES) ctest --preset $(SANITIZE_PRESET) --parallel $(JOBS)
 
 record-fusions: build $(VENV)/.installed-test
 	$(RUN) $(PYTHON) tests/python/fusion_table.py
@@ -92,22 +99,28 @@ bench-gpu: configure $(VENV)/.installed-bench
 	cmake --build --preset dev --parallel $(JOBS) --target moefuse_package
 	$(RUN) $(PYTHON) bench/gpu/run.py
 
-lint: configure lint-tools
+lint: lint-cpp lint-python
+
+lint-cpp: build-tools
+	@tools/apt-install.sh $(LINT_PACKAGES)
 	@echo clang-format
 	@clang-format-14 --dry-run --Werror $(CXX_FILES)
-	@echo clang-tidy
-	@$(call tidy,$(filter-out $(GGML_FILES),$(call sources,cpp)))
+	cmake --preset lint -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
+	run-clang-tidy -p build-lint -j $(JOBS) $(TIDY_OPTIONS) '\.cxx$$' '/src/cpu/'
+	clang-tidy $(TIDY_OPTIONS) $(wildcard examples/*.cpp) -- -std=c++20 -Iinclude
+
+lint-python: $(VENV)/.installed-lint
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy $(wildcard python bench examples)
 
-format: lint-tools
+format: $(VENV)/.installed-lint
+	@tools/apt-install.sh $(LINT_PACKAGES)
 	@clang-format-14 -i $(CXX_FILES)
 	$(PYTHON) -m ruff check --fix-only
 	$(PYTHON) -m ruff format
 
-configure: $(VENV)/.installed-build
-	@cmake --list-presets >/dev/null 2>&1 || $(PIP_INSTALL) 'cmake>=3.24'
+configure: build-tools
 	cmake --preset dev -U 'MOEFUSE_LLAMA_*' -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
 
 include integrations/llama.cpp/targets.mk
@@ -115,8 +128,12 @@ include integrations/llama.cpp/targets.mk
 build-packages:
 	@tools/apt-install.sh $(BUILD_PACKAGES)
 
-lint-tools: $(VENV)/.installed-lint
-	@tools/apt-install.sh $(LINT_PACKAGES)
+build-tools: $(VENV)/.installed-build
+	@cmake --list-presets >/dev/null 2>&1 || $(PIP_INSTALL) 'cmake>=3.24'
+
+# Two runs of apt cannot overlap, so checks that run side by side need this first.
+check-tools: build-tools
+	@tools/apt-install.sh $(sort $(TEST_PACKAGES) $(SANITIZE_PACKAGES) $(LINT_PACKAGES))
 
 # One dependency group of pyproject.toml, which pip reads from 25.1 on.
 $(VENV)/.installed-%: pyproject.toml | build-packages

@@ -8,9 +8,8 @@ function(moefuse_add_tests name)
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE moefuse moefuse_internal GTest::gmock GTest::gtest_main)
   if(MOEFUSE_SANITIZE)
-    # In one process, since each takes a while to start and to look for leaks. Tables that are
-    # run in each format keep two of them: the property test has the rest.
-    add_test(NAME ${name} COMMAND ${name} --gtest_filter=-Full*:*/Full*:*cpu_f16:*cpu_f32)
+    # In one process, since each takes a while to start and to look for leaks.
+    add_test(NAME ${name} COMMAND ${name})
   else()
     gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
   endif()

@@ -13,13 +13,14 @@ WITH_LLAMA := MOEFUSE_LLAMA_PROGRAMS="$(LLAMA_BUILD)/bin" MOEFUSE_LLAMA_PLUGIN="
 
 .PHONY: test-llama record-llama bench-cpu bench-llama llama-plugin
 
-test-llama: llama-plugin lint-tools $(VENV)/.installed-test
+test-llama: llama-plugin $(VENV)/.installed-test
 	cmake --build "$(LLAMA_BUILD)" --parallel $(JOBS) \
 	  --target llama-bench llama-results test-backend-ops
 	cmake --build --preset dev --parallel $(JOBS) --target beside_a_gpu
 	build/tests/llama/beside_a_gpu
 	$(WITH_LLAMA) $(PYTHON) -m pytest tests/llama
-	@$(call tidy,$(GGML_FILES))
+	@tools/apt-install.sh $(LINT_PACKAGES)
+	run-clang-tidy -p build -j $(JOBS) $(TIDY_OPTIONS) /bench/cpu/ /integrations/ /tests/llama/
 
 record-llama: llama-plugin $(VENV)/.installed-gguf
 	cmake --build "$(LLAMA_BUILD)" --parallel $(JOBS) --target llama-results

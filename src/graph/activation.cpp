@@ -2,14 +2,11 @@
 //              before the swish or after it
 // swish      = silu(g) | g * sigmoid([alpha *] g) | the gate of a SwiGLU op
 #include <cmath>
-#include <limits>
 
 #include "graph/grammar.h"
 
 namespace moefuse::graph {
 namespace {
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct Bounds {
   float lower = -kInfinity;

@@ -5,6 +5,7 @@
 // before any reshape or cast has been looked through.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +16,9 @@
 #include "moefuse/graph.h"
 
 namespace moefuse::graph {
+
+// The bound on a clamp's open side.
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 class Match {
  public:

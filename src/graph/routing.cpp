@@ -9,7 +9,6 @@
 namespace moefuse::graph {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // From here up, softplus(x) is x to FP32's precision.
 constexpr float kSoftplusIsLinear = 15.0F;
 

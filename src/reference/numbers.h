@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "moefuse/tensor.h"
 
 namespace moefuse::reference {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 // One row of a tensor of rank 2, or all of one of rank 1. 4-bit codes give two values a byte.
 void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values);

@@ -3,12 +3,10 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <limits>
+
+#include "reference/numbers.h"
 
 namespace moefuse::reference {
-
-constexpr double kInf = std::numeric_limits<double>::infinity();
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 std::vector<KnownRoute> known_routes() {
   const Routing softmax{.num_experts = 4, .top_k = 2};
@@ -31,7 +29,12 @@ std::vector<KnownRoute> known_routes() {
        {0, 1, 2, 3, 4, 5},
        std::vector(6, 1.0 / 384)},
       {"SignedZerosTie", sigmoid, {-0.0, 0.0}, {}, {0, 1}, {0.5, 0.5}},
-      {"NanRanksBelowMinusInfinity", all_four, {kNan, -kInf, -1, kInf}, {}, {3, 2, 1, 0}, {}},
+      {"NanRanksBelowMinusInfinity",
+       all_four,
+       {kNan, -kInfinity, -1, kInfinity},
+       {},
+       {3, 2, 1, 0},
+       {}},
       {"SaturatedScoresRankByLogit", sigmoid, {30, 40, 60, 50}, {}, {2, 3}, {1, 1}},
       {"MaskedExpertIsNotAScoreOfZero", grouped, {0}, {-1, -1.25, -2, -2}, {0, 1}, {0.5, 0.5}},
       {"MaskedExpertRanksBelowNan", grouped, {kNan, kNan, 0, kNan}, {0}, {0, 1}, {}},
@@ -57,7 +60,7 @@ std::vector<KnownRoute> known_routes() {
        {3, 2, 1, 0},
        {10, 2.620638e-3, 2.478748e-3, 4.539993e-5}},
       {"SoftmaxIsOverAllExperts", softmax, {2 * ln2, ln2, 0, 0}, {}, {0, 1}, {0.5, 0.25}},
-      {"SoftmaxOfLargeLogits", softmax, {1000, -1000, 1000, -kInf}, {}, {0, 2}, {0.5, 0.5}},
+      {"SoftmaxOfLargeLogits", softmax, {1000, -1000, 1000, -kInfinity}, {}, {0, 2}, {0.5, 0.5}},
       {"NormMinBoundsTheDenominator",
        with(normalised, &Routing::norm_min, 4.0F),
        {0},

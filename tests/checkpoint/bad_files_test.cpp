@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 using testing::AllOf;
 using testing::HasSubstr;
 
-const std::string kBlock = "model.layers.0.mlp.";
+const std::string kFirstBlock = "model.layers.0.mlp.";
 const std::string kSingle = "model.safetensors";
 const std::string kIndex = "model.safetensors.index.json";
 const std::string kShard = "layer0-0.safetensors";
@@ -113,26 +113,26 @@ TEST_F(BadFiles, AMissingTensorIsNamed) {
                            "experts.2.down_proj.weight_scale_inv"}) {
     model_.tensors = whole;
     const std::string index = read_file(model_.save(1).folder / kIndex);
-    model_.tensors.erase(kBlock + part);
+    model_.tensors.erase(kFirstBlock + part);
     model_.save();
-    expect_fault(kSingle, "the tensor " + kBlock + part + " is missing");
+    expect_fault(kSingle, "the tensor " + kFirstBlock + part + " is missing");
     write_file(model_.save(1).folder / kIndex, index);
-    expect_fault(kShard, kBlock + part + " is missing, though the index puts it here");
+    expect_fault(kShard, kFirstBlock + part + " is missing, though the index puts it here");
   }
 }
 
 TEST_F(BadFiles, AnUnusedTensorInTheBlockIsAnError) {
   const std::string index = read_file(model_.save(1).folder / kIndex);
-  model_.add_matrix(kBlock + "gate.bias", "F32", {4});
+  model_.add_matrix(kFirstBlock + "gate.bias", "F32", {4});
   model_.save();
-  expect_fault(kSingle, kBlock + "gate.bias is in the MoE block");
+  expect_fault(kSingle, kFirstBlock + "gate.bias is in the MoE block");
   EXPECT_NO_THROW(model_.load(1));
   write_file(model_.save(1).folder / kIndex, index);
-  expect_fault(kShard, kBlock + "gate.bias is in the MoE block");
+  expect_fault(kShard, kFirstBlock + "gate.bias is in the MoE block");
 }
 
 TEST_F(BadFiles, TensorsOfTheWrongKind) {
-  const std::string name = kBlock + "experts.1.up_proj.weight";
+  const std::string name = kFirstBlock + "experts.1.up_proj.weight";
   model_.tensors[name + "_scale_inv"].shape = {2, 1};
   model_.save();
   expect_fault(kSingle, "expected shape [1, 2] from blocks of 128 x 128, got [2, 1]");
@@ -142,7 +142,7 @@ TEST_F(BadFiles, TensorsOfTheWrongKind) {
                               name + ": expected dtype F32 or F16 or BF16 or F8_E4M3, got F8_E5M2");
   model_.add_matrix(name, "BF16", model_.tensors[name].shape);
   model_.save();
-  expect_fault<ArgumentError>(kSingle, name + ": expected dtype F8_E4M3, like " + kBlock +
+  expect_fault<ArgumentError>(kSingle, name + ": expected dtype F8_E4M3, like " + kFirstBlock +
                                            "experts.0.gate_proj.weight, got BF16");
 }
 

@@ -3,7 +3,7 @@
 #include "core/refusal.h"
 #include "core/validate.h"
 
-namespace moefuse {
+namespace moefuse::calls {
 namespace {
 
 using enum DType;
@@ -260,4 +260,4 @@ TEST(ValidateCall, ExtrasAreApartFromOutputs) {
 }
 
 }  // namespace
-}  // namespace moefuse
+}  // namespace moefuse::calls

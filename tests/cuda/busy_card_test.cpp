@@ -12,7 +12,6 @@
 namespace moefuse::test {
 namespace {
 
-constexpr Device kGpu = Device::cuda();
 // Leaves no room for one of the layer's blocks.
 constexpr unsigned kHeldSharedBytes = 200 * 1024;
 constexpr int kHolding = 1;

@@ -13,7 +13,6 @@
 namespace moefuse::test {
 namespace {
 
-constexpr Device kGpu = Device::cuda();
 constexpr int kHidden = kPlainLayer.hidden;
 
 struct OwnedStream {
@@ -179,8 +178,9 @@ TEST_P(FullStreams, AHundredThousandCallsOfRandomSizesGiveTheSameBits) {
     std::vector<std::array<std::int64_t, 3>> calls;
     std::int64_t row = 0;
     for (int call = 0; call < kCallsAtOnce; ++call) {
-      const std::int64_t tokens = 1 + std::int64_t(random() % (call % 50 == 0 ? kPool : 32));
-      const auto first = std::int64_t(random() % (kPool - tokens + 1));
+      const std::int64_t tokens =
+          1 + static_cast<std::int64_t>(random() % (call % 50 == 0 ? kPool : 32));
+      const auto first = static_cast<std::int64_t>(random() % (kPool - tokens + 1));
       layer(x.slice(0, first, first + tokens), out.slice(0, row, row + tokens));
       calls.push_back({first, tokens, row});
       row += tokens;

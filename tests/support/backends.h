@@ -14,6 +14,8 @@
 
 namespace moefuse::test {
 
+inline constexpr Device kGpu = Device::cuda();
+
 struct Backend {
   std::string name;
   Device device = {};
