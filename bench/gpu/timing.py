@@ -56,7 +56,7 @@ def read_bytes_per_second() -> float:
 
 def flops_per_second(dtype: torch.dtype) -> float:
     side = 8192
-    a, b = torch.randn(2, side, side, device="cuda").to(dtype)
+    a, b = torch.randn(2, side, side, device="cuda").to(dtype).unbind()
     one = torch.ones((), device="cuda")
 
     def product() -> torch.Tensor:

@@ -26,7 +26,8 @@ def is_alone(group: Any, max_tokens: int | None) -> bool:
 
 def place_in(group: Any) -> tuple[int, int]:
     """This rank, and their number."""
-    if not isinstance(group, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not isinstance(group, distributed.ProcessGroup):
         raise ValueError(
             "group: expected a torch.distributed process group that holds this rank, got"
             f" {type(group).__name__}"

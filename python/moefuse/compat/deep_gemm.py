@@ -37,8 +37,9 @@ class SymmBuffer:
         device = torch.device("cuda", torch.cuda.current_device())
         self._place = place_in(group)
         self._operations: dict[object, Any] = {}
+        l1, l2 = self._shapes(device)
         self._memory: SymmetricBuffer | None = SymmetricBuffer.fitting(
-            self._shard(*self._shapes(device), _activation(activation)),
+            self._shard(l1, l2, _activation(activation)),
             Transport(group, str(device), timeout),
             self.num_max_tokens_per_rank,
         )
