@@ -24,6 +24,8 @@ SOURCE_FOLDERS := $(wildcard bench cli examples include integrations python src 
 sources = $(shell find $(SOURCE_FOLDERS) -type f -name '*.$(1)')
 CXX_FILES = $(foreach suffix,h cpp cuh cu metal,$(call sources,$(suffix)))
 TIDY_OPTIONS := -quiet -extra-arg=-fno-caret-diagnostics
+# Every source but the kernels' embedded text.
+NOT_GENERATED := ^(?!.*/build-lint/src/)
 
 # Runs a command with the built package and PyPI's NVRTC. Naming the library makes the tests that
 # compile kernels fail, and not skip, if it cannot be loaded.
@@ -106,7 +108,7 @@ lint-cpp: build-tools
 	@echo clang-format
 	@clang-format-14 --dry-run --Werror $(CXX_FILES)
 	cmake --preset lint -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
-	run-clang-tidy -p build-lint -j $(JOBS) $(TIDY_OPTIONS) '\.cxx$$' '/src/cpu/'
+	run-clang-tidy -p build-lint -j $(JOBS) $(TIDY_OPTIONS) '$(NOT_GENERATED)'
 	clang-tidy $(TIDY_OPTIONS) $(wildcard examples/*.cpp) -- -std=c++20 -Iinclude
 
 lint-python: $(VENV)/.installed-lint

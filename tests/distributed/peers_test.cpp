@@ -17,7 +17,6 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-constexpr Device kGpu = Device::cuda();
 constexpr int kMaxTokens = 300;
 
 class VirtualRanks {
