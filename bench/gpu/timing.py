@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 REPLAYS = 7
+ROUNDS = 3
 
 
 def graph_us(calls: Sequence[Callable[[], object]], rest_seconds: float = 0.0) -> float:
     """The median time of one call, over replays of a CUDA graph that holds them all.
 
-    Long products run the card into its power limit. A rest gives every figure the same start.
+    Long products run the card into its power limit. A rest gives every round the same start,
+    and the rounds even out the clock, which the limit moves by a tenth from one to the next.
     """
     calls[0]()
     torch.cuda.synchronize()
@@ -32,8 +34,11 @@ def graph_us(calls: Sequence[Callable[[], object]], rest_seconds: float = 0.0) -
         return [marks[i].elapsed_time(marks[i + 1]) * 1e3 for i in range(times)]
 
     replay(0)
-    time.sleep(rest_seconds)
-    return statistics.median(replay(REPLAYS)) / len(calls)
+    times = []
+    for _ in range(ROUNDS):
+        time.sleep(rest_seconds)
+        times += replay(REPLAYS)
+    return statistics.median(times) / len(calls)
 
 
 def host_us(call: Callable[[], object]) -> float:
