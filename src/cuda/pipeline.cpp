@@ -7,15 +7,18 @@
 namespace moefuse::cuda {
 namespace {
 
-// Up to this mean, nine in ten experts fit one tile if the routing is even.
-constexpr int kOneTileSlotsPerExpert = 112;
+// If the routing is even, then up to these means most experts fit one tile of 64 tokens, and nearly
+// all fit one of 128.
+constexpr int kNarrowTileSlotsPerExpert = 56;
+constexpr int kOneTileSlotsPerExpert = 104;
 // From this mean on, 98% of the experts have a token if the routing is even.
 constexpr int kBusySlotsPerExpert = 4;
 // About as much as the memory delivers while the tokens are being routed.
 constexpr int kWarmSteps = 4;
 // So few tokens are bound by how fast a block can read its router weights, so more blocks share.
 constexpr int kFewTokens = 4;
-constexpr int kFewestTileExperts = 2;
+static_assert(kFewTokens <= 2 * kFewestTileExperts,
+              "a narrow tile holds two tokens for each expert");
 
 LaunchShape shape_of(int blocks, int warps) {
   return {static_cast<unsigned>(blocks), static_cast<unsigned>(warps * kWarpSize)};
@@ -86,12 +89,15 @@ void Pipeline::plan_experts(LayerParams& params) const {
   const int ranks = config_.experts.peers.ranks;
   const int slots = params.tokens * config_.routing.top_k * larger(ranks, 1);
   const int experts = config_.routing.num_experts;
-  const bool has_many = slots > kMaxSwappedTokens * experts;
+  const bool has_many = slots > kNarrowTileSlotsPerExpert * experts;
+  const bool has_one_tile_each = slots <= kOneTileSlotsPerExpert * experts;
   // Pairs read each weight from L2 once for both. With one token they share nothing, but measure up
   // to 1 us faster.
   params.paired = (has_many || params.tokens == 1) && multiprocessors_ > 1;
+  // With more, the activations fill L2, and streamed lines leave it before they are used.
+  params.streams_weights = has_one_tile_each;
   // Where an expert has one tile, a pair has nothing to share unless that is cut in two.
-  if (has_many && slots <= kOneTileSlotsPerExpert * experts && params.swap_limit > 0 &&
+  if (has_many && has_one_tile_each && params.swap_limit > 0 &&
       config_.experts.routed.kind.rows == RowForm::kFp8) {
     params.tile_tokens = kMaxSwappedTokens;
   }

@@ -101,6 +101,34 @@ TEST_P(OrientationTest, DoesNotChangeTheBits) {
   }
 }
 
+using RouterTilingTest = BackendTest;
+MOEFUSE_TEST_ON(RouterTilingTest, {gpu_backends().front()});
+
+// The width ends within a run, and has more runs than shared memory has room for at once. With so
+// many experts, up to four tokens get tiles of four experts.
+TEST_P(RouterTilingTest, DoesNotChangeTheBitsOfAWideRouter) {
+  constexpr int kExperts = 301;
+  constexpr int kWidth = 20000;
+  constexpr int kTokens = 300;
+  const Layer layer =
+      backend().load({.router_weight = random_normal(DType::kBF16, {kExperts, kWidth}, 1, 0.005),
+                      .routing = {.num_experts = kExperts, .top_k = 32, .score = Score::kSigmoid},
+                      .experts = lone_experts({}, backend().format, {kExperts, 128, 128})});
+  const Tensor x = zeros(DType::kBF16, {kTokens, 128}).to(kGpu);
+  const Tensor router_input = random_input(kTokens, kWidth, DType::kBF16).to(kGpu);
+  const auto weights_of = [&](int tokens) {
+    const Choice choice = {poisoned(DType::kI32, {tokens, 32}, kGpu),
+                           poisoned(DType::kF32, {tokens, 32}, kGpu)};
+    layer.route(x.slice(0, 0, tokens), choice, {},
+                {.router_input = router_input.slice(0, 0, tokens)});
+    return choice.weights;
+  };
+  const Tensor all = weights_of(kTokens);
+  for (const int tokens : {1, 2, 3, 4, 5, 16, 17}) {
+    EXPECT_TRUE(same_bits(weights_of(tokens), all.slice(0, 0, tokens))) << tokens << " tokens";
+  }
+}
+
 class ThreadCountTest : public SameBitsTest {
  protected:
   void TearDown() override { omp_set_num_threads(usual_); }

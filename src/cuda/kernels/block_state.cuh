@@ -37,6 +37,8 @@ MOEFUSE_INLINE bool is_self_routed(const LayerParams& params) {
   return !kHasPeers && params.tokens <= kMaxSelfRoutedTokens;
 }
 
+MOEFUSE_INLINE bool has_weights(int id) { return id != kSkipped && id < kExperts.num_experts; }
+
 MOEFUSE_INLINE uint32_t* fetched_rows(const Workspace& workspace, int expert) {
   return workspace.expert_counts + expert * kCounterStride + 1;
 }

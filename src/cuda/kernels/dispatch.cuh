@@ -6,8 +6,6 @@
 
 namespace moefuse::cuda {
 
-MOEFUSE_INLINE bool has_weights(int id) { return id != kSkipped && id < kExperts.num_experts; }
-
 // Every expert's list has room for the worst case, so no second pass has to sort the slots.
 MOEFUSE_INLINE void add_to_list(const Workspace& workspace, int expert, int slot) {
   const uint32_t position = atomicAdd(workspace.expert_counts + expert * kCounterStride, 1U);

@@ -115,7 +115,7 @@ MOEFUSE_INLINE void route(const LayerParams& params, BlockState& state) {
   }
   prepare(params, state, prepare_item);
   if (params.warm_steps > 0 && threadIdx.x == kWeightWarp * kWarpSize) {
-    prefetch_first_tile(params, state.tiles[0]);
+    prefetch_first_experts(params, state);
   }
   wait_for_items(workspace.prepare, prepare_items(params));
   dispatch(params, state, dispatch_item);

@@ -78,6 +78,9 @@ constexpr LogitsTile tile_of(LogitsMethod method) {
   return method == LogitsMethod::kSmallWgmma ? LogitsTile{64, 32} : LogitsTile{128, 128};
 }
 
+// The host may narrow the smallest tile to this.
+constexpr int kFewestTileExperts = 2;
+
 // The router GEMM sums runs of this many products from zero, then adds the runs in order. Every
 // method keeps to that, and so gives the same bits.
 constexpr int kLogitsRun = 256;
@@ -265,6 +268,8 @@ struct LayerParams {
   bool paired;
   // Both blocks of a pair take the same tile, and each decodes half of its rows.
   bool splits_tiles;
+  // Weights with a single reader are loaded as evict-first.
+  bool streams_weights;
   // Steps of the first tiles that are fetched into L2 while the tokens are being routed.
   int warm_steps;
   // The combine drops the slots' outputs from L2, so that they are never written to memory.

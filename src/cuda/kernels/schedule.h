@@ -33,6 +33,11 @@ struct QueueItem {
   int index;
 };
 
+constexpr int gate_up_items(const QueueShape& shape) {
+  return shape.routed_tiles * shape.routed_gate_up_blocks +
+         shape.shared_tiles * shape.shared_gate_up_blocks;
+}
+
 // How many token tiles the gate/up items run ahead of the down items: a band, which the order
 // needs, and two rounds of the workers, so that a down tile seldom finds its input unfinished.
 constexpr int lead_tiles(const QueueShape& shape) {

@@ -111,6 +111,7 @@ class Scheduler {
       tile.tokens = fetch_items_ * cluster_blocks(params_);
     } else if (item.phase != Phase::kEnd) {
       describe(item, number == 0, tile);
+      if (number == 0 && item.phase == Phase::kDown && lane_index() == 0) give_way(tile);
     }
     state_.tile_posted[number % kTilesInFlight].arrive_as_warp();
     return item.phase != Phase::kEnd;
@@ -145,7 +146,7 @@ class Scheduler {
     if (lane_index() != 0) return;
     tile.in_shared_bank = is_shared;
     tile.shares_weights = share.shares_weights;
-    tile.is_only_reader = tiles <= cluster_blocks(params_);
+    tile.streams_weights = params_.streams_weights && tiles <= cluster_blocks(params_);
     // Few tokens are paired where latency counts, and a double stage takes longer to arrive.
     tile.may_double_stages = count <= kMaxNarrowTokens && !params_.paired;
     tile.expert = expert;
@@ -157,6 +158,18 @@ class Scheduler {
     const auto [counter, needed] = state_.input_progress(params_, tile);
     tile.input_is_ready = (item.phase == Phase::kGateUp && (!kHasPeers || is_shared)) ||
                           (!is_first && load_acquire(counter) >= needed);
+  }
+
+  // A block that starts with a down tile cannot use its weights until the gate/up tiles are done,
+  // so it leaves the memory to them until their blocks have claimed again. Its loads then fill the
+  // gap between the two. The count is never reached if some blocks are kept off the card.
+  MOEFUSE_INLINE void give_way(const Tile& tile) const {
+    const uint32_t claims = queue_.workers + fetch_items_ + gate_up_items(queue_);
+    const BlockState::Progress input = state_.input_progress(params_, tile);
+    spin_until([&] {
+      return load_acquire(params_.workspace.queue_head) >= claims ||
+             load_acquire(input.counter) >= input.count;
+    });
   }
 
   static MOEFUSE_INLINE void name_input_rows(bool rows_are_slots, int tokens, Tile& tile) {

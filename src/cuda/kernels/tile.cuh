@@ -23,8 +23,8 @@ struct Tile {
   bool shares_weights;
   // Its expert has so few slots that a stage has room for two steps of packed weights.
   bool may_double_stages;
-  // The weights are read from L2 once.
-  bool is_only_reader;
+  // No other tile reads its weights from L2, so they may be the first to leave it.
+  bool streams_weights;
   // The scheduler saw that its rows were in memory.
   bool input_is_ready;
   int expert;

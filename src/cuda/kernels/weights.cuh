@@ -92,7 +92,7 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, cons
   const HalfLoader<F> second(params, tile, 1);
   const StepScales<F> scales(params, tile, lane % kHalves);
   // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then.
-  const bool streams = tile.is_only_reader && F::kRows != RowForm::kBf16ForNibbles;
+  const bool streams = tile.streams_weights && F::kRows != RowForm::kBf16ForNibbles;
   const CachePolicy policy = streams ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
@@ -123,7 +123,40 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, cons
   }
 }
 
+// Steps of a routed gate/up tile, into L2. For one thread, before the block's first tile is loaded.
+MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, BlockState& state, int expert,
+                                   int first, int count) {
+  if (!has_weights(expert)) return;
+  Tile& guess = state.tiles[1];
+  guess.phase = Phase::kGateUp;
+  guess.in_shared_bank = false;
+  guess.expert = expert;
+  guess.block = blockIdx.x % kRoutedGateUpBlocks;
+#pragma unroll 1
+  for (int i = 0; i < count * kHalves; ++i) {
+    HalfLoader<Format<kRoutedBank>>(params, guess, i % kHalves)
+        .for_each_box(first + i / kHalves, [](uint32_t, const TensorMapBytes& map, BoxOrigin box) {
+          prefetch_box(map, box);
+        });
+  }
+}
+
+// Keeps the memory busy while many tokens are being routed. The guess is that every expert has one
+// token tile, so that the queue starts with the first experts' gate/up blocks.
+MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, BlockState& state) {
+  prefetch_steps(params, state, blockIdx.x / kRoutedGateUpBlocks, 0, params.warm_steps);
+}
+
+// With few tokens, starts the memory while the scheduler works out the first tile. Any block may
+// fetch any slot's weights, and those that are left over take later steps.
+MOEFUSE_INLINE void prefetch_chosen_experts(const LayerParams& params, BlockState& state) {
+  const int slots = params.tokens * kTopK;
+  const int index = blockIdx.x / kRoutedGateUpBlocks;
+  if (slots > 0) prefetch_steps(params, state, state.ids[index % slots], index / slots, 1);
+}
+
 MOEFUSE_INLINE void load_weights(const LayerParams& params, BlockState& state) {
+  if (is_self_routed(params) && is_elected_lane()) prefetch_chosen_experts(params, state);
   const int lane = opaque(lane_index());
   Cursor cursor;
   for (uint32_t number = 0;; ++number) {
@@ -141,23 +174,6 @@ MOEFUSE_INLINE void load_weights(const LayerParams& params, BlockState& state) {
   }
   // Keeps the block alive until its partner has made its last arrival here.
   for (int i = 0; i < kStages; ++i, cursor.advance()) state.wait_until_empty(cursor);
-}
-
-// Keeps the memory busy while the tokens are being routed. The guess is that every expert has one
-// token tile, so that the queue starts with the first experts' gate/up blocks. For one thread.
-MOEFUSE_INLINE void prefetch_first_tile(const LayerParams& params, Tile& guess) {
-  guess.phase = Phase::kGateUp;
-  guess.in_shared_bank = false;
-  guess.expert = blockIdx.x / kRoutedGateUpBlocks;
-  guess.block = blockIdx.x % kRoutedGateUpBlocks;
-  if (guess.expert >= kExperts.num_experts) return;
-#pragma unroll 1
-  for (int i = 0; i < params.warm_steps * kHalves; ++i) {
-    HalfLoader<Format<kRoutedBank>>(params, guess, i % kHalves)
-        .for_each_box(i / kHalves, [](uint32_t, const TensorMapBytes& map, BoxOrigin origin) {
-          prefetch_box(map, origin);
-        });
-  }
 }
 
 }  // namespace moefuse::cuda
