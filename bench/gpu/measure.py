@@ -77,7 +77,8 @@ def overheads() -> Iterator[Record]:
     work = Workload.random(SHAPES["qwen3-30b"], "fp8")
     hidden, inner, _, top_k = work.shape
     layer = moefuse_layer(work, None)
-    layer.route(work.inputs(1)[0])
+    # Loading a kernel takes device memory, which is not workspace.
+    layer.route(work.inputs(1)[0].neg())
 
     def outside_pytorch() -> int:
         free, total = torch.cuda.mem_get_info()
@@ -90,10 +91,15 @@ def overheads() -> Iterator[Record]:
             torch.cuda.synchronize()
             before = outside_pytorch()
             us = host_us(partial(layer, x))
+            us_with_out = host_us(partial(layer, x, torch.empty_like(x)))
+            # Hosts differ, and this too is one allocation and one launch.
+            negation_us = host_us(x.neg)
             torch.cuda.synchronize()
         yield {
             "tokens": tokens,
             "host_us": us,
+            "host_us_with_out": us_with_out,
+            "host_us_of_negation": negation_us,
             "workspace_bytes": outside_pytorch() - before,
             "workspace_bound": 3 * tokens * top_k * (hidden + inner) + 16_000_000,
         }
