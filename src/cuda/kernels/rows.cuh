@@ -44,9 +44,9 @@ MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool
                          values[i + 2] * scale.to_fp8, values[i + 3] * scale.to_fp8);
   };
   if (!exists) return;
-  const int part = lane_index() % kLanesPerGroup;
-  place.pieces[part] = {word(0), word(4), word(8), word(12)};
-  if (part == 0) *place.scale = scale.from_fp8;
+  place.pieces[lane_index() % kLanesPerGroup] = {word(0), word(4), word(8), word(12)};
+  // All eight lanes store the same value. ptxas spills a register to work out which lane is first.
+  *place.scale = scale.from_fp8;
 }
 
 // `exists(eighth)` is for the lane's first or second eight columns.
