@@ -8,6 +8,30 @@
 #include "moefuse/error.h"
 
 namespace moefuse::python {
+namespace {
+
+// Null if there is no memory for it. It has no native backtrace: to make one, tvm-ffi reads the
+// loaded libraries' symbols, which takes a second and keeps up to hundreds of megabytes.
+TVMFFIObjectHandle make_error(std::string_view kind, std::string_view message) noexcept {
+  const TVMFFIByteArray kind_bytes{kind.data(), kind.size()};
+  const TVMFFIByteArray message_bytes{message.data(), message.size()};
+  const TVMFFIByteArray backtrace{"", 0};
+  TVMFFIObjectHandle error = nullptr;
+  TVMFFIErrorCreate(&kind_bytes, &message_bytes, &backtrace, &error);
+  return error;
+}
+
+// Made while there is memory for it.
+void* const kOutOfMemory = make_error("MemoryError", "out of host memory");
+
+void set_raised(std::string_view kind, const std::exception& cause) noexcept {
+  TVMFFIObjectHandle error = make_error(kind, cause.what());
+  if (error == nullptr) return TVMFFIErrorSetRaised(kOutOfMemory);
+  TVMFFIErrorSetRaised(error);
+  TVMFFIObjectDecRef(error);
+}
+
+}  // namespace
 
 void check(int status) {
   if (status == 0) return;
@@ -44,13 +68,13 @@ int raise_in_python() noexcept {
   try {
     throw;
   } catch (const ArgumentError& error) {
-    TVMFFIErrorSetRaisedFromCStr("ValueError", error.what());
+    set_raised("ValueError", error);
   } catch (const FileError& error) {
-    TVMFFIErrorSetRaisedFromCStr("OSError", error.what());
+    set_raised("OSError", error);
   } catch (const std::bad_alloc&) {
-    TVMFFIErrorSetRaisedFromCStr("MemoryError", "out of host memory");
+    TVMFFIErrorSetRaised(kOutOfMemory);
   } catch (const std::exception& error) {
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+    set_raised("RuntimeError", error);
   }
   return -1;
 }

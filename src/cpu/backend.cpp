@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -28,9 +29,19 @@ struct Workspace {
   ExpertPass shared;
 };
 
+// The main thread's stack grows on demand, and that is a crash where the workspace has taken the
+// last of the address space. So it grows first, by more than any task needs.
+[[gnu::noinline]] Workspace grow_stack_and_make_workspace() {
+  constexpr int kStackBytes = 160 << 10;
+  constexpr int kPageBytes = 4096;
+  std::array<volatile char, kStackBytes> stack;
+  for (int end = kStackBytes; end > 0; end -= kPageBytes) stack[end - kPageBytes] = 0;
+  return {};
+}
+
 // One for each calling thread, so that layers share it and calls need no lock.
 Workspace& this_threads_workspace() {
-  thread_local Workspace workspace;
+  thread_local Workspace workspace = grow_stack_and_make_workspace();
   return workspace;
 }
 
@@ -231,8 +242,13 @@ class Runner final : public detail::Runner {
     const std::int64_t tokens = x.shape[0];
     const std::int64_t chunks = ceil_div(tokens, ceil_div(kChunkBytes, bytes_per_token));
     const std::int64_t size = ceil_div(tokens, chunks);
-    for (std::int64_t first = 0; first < tokens; first += size) {
-      body(Chunk(x, first, std::min(size, tokens - first), top_k));
+    try {
+      for (std::int64_t first = 0; first < tokens; first += size) {
+        body(Chunk(x, first, std::min(size, tokens - first), top_k));
+      }
+    } catch (const std::bad_alloc&) {
+      this_threads_workspace() = {};  // Whoever handles the error needs memory too.
+      throw;
     }
   }
 
