@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/layout.h"
+#include "cpu/threads.h"
 #include "reference/numbers.h"
 #include "reference/reference.h"
 
@@ -39,18 +40,18 @@ Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>
   const ScaleBlock size = scale_block.value_or(ScaleBlock{kScaleBlock, kScaleBlock});
   const Values biases = bias ? read_values(*bias) : Values(1, weight.shape[0]);
   Values y(x.rows, weight.shape[0]);
-#pragma omp parallel if (x.rows * weight.num_elements() >= kParallelWork)
-  {
-    std::vector<double> row(x.columns);
-#pragma omp for
-    for (std::int64_t n = 0; n < y.columns; ++n) {
-      read_row(weight, n, row);
-      for (std::int64_t block = 0; block < scales.columns; ++block) {
-        const double multiplier = scales(n / size.rows, block);
-        for (double& value : block_of(row, block * size.columns, size.columns)) value *= multiplier;
-      }
-      for (std::int64_t t = 0; t < x.rows; ++t) y(t, n) = dot(row, x.row(t)) + biases(0, n);
+  const int threads = x.rows * weight.num_elements() >= kParallelWork ? cpu::thread_count() : 1;
+  // Made here, because `std::bad_alloc` cannot leave a parallel loop.
+  Values rows(threads, x.columns);
+#pragma omp parallel for num_threads(threads)
+  for (std::int64_t n = 0; n < y.columns; ++n) {
+    const std::span<double> row = rows.row(cpu::thread_index());
+    read_row(weight, n, row);
+    for (std::int64_t block = 0; block < scales.columns; ++block) {
+      const double multiplier = scales(n / size.rows, block);
+      for (double& value : block_of(row, block * size.columns, size.columns)) value *= multiplier;
     }
+    for (std::int64_t t = 0; t < x.rows; ++t) y(t, n) = dot(row, x.row(t)) + biases(0, n);
   }
   return y;
 }

@@ -1,8 +1,8 @@
 #include "reference/numbers.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <vector>
 
 #include "core/fail.h"
 #include "reference/gguf.h"
@@ -37,18 +37,22 @@ double magnitude(Format format, int exponent, int mantissa) {
                     std::max(exponent, 1) - format.bias() - format.mantissa_bits);
 }
 
-// The value of every code, in the order of the codes.
-std::vector<double> all_values(Format format) {
-  std::vector<double> values;
-  for (const double sign : {1.0, -1.0}) {
-    for (int exponent = 0; exponent < 1 << format.exponent_bits; ++exponent) {
-      for (int mantissa = 0; mantissa < 1 << format.mantissa_bits; ++mantissa) {
-        values.push_back(sign * magnitude(format, exponent, mantissa));
+// The value of every code. It takes no heap, because its first use may be in a parallel loop.
+template <Format kFormat>
+struct Table {
+  std::array<double, 2 << (kFormat.exponent_bits + kFormat.mantissa_bits)> values;
+
+  Table() {
+    std::size_t code = 0;
+    for (const double sign : {1.0, -1.0}) {
+      for (int exponent = 0; exponent < 1 << kFormat.exponent_bits; ++exponent) {
+        for (int mantissa = 0; mantissa < 1 << kFormat.mantissa_bits; ++mantissa) {
+          values[code++] = sign * magnitude(kFormat, exponent, mantissa);
+        }
       }
     }
   }
-  return values;
-}
+};
 
 template <typename Element>
 const Element* row_of(const Tensor& tensor, std::int64_t row) {
@@ -57,8 +61,8 @@ const Element* row_of(const Tensor& tensor, std::int64_t row) {
 
 template <Format kFormat>
 double value_of(unsigned code) {
-  static const std::vector<double> kTable = all_values(kFormat);
-  return kTable[code];
+  static const Table<kFormat> kTable;
+  return kTable.values[code];
 }
 
 template <typename Code, typename Decode>
