@@ -21,12 +21,13 @@ TVMFFIObjectHandle make_error(std::string_view kind, std::string_view message) n
   return error;
 }
 
-// Made while there is memory for it.
-void* const kOutOfMemory = make_error("MemoryError", "out of host memory");
+constexpr std::string_view kOutOfMemory = "out of host memory";
+// Only for when no error can be made, because tvm-ffi adds frames to an error in place.
+void* const kSpareError = make_error("MemoryError", kOutOfMemory);
 
-void set_raised(std::string_view kind, const std::exception& cause) noexcept {
-  TVMFFIObjectHandle error = make_error(kind, cause.what());
-  if (error == nullptr) return TVMFFIErrorSetRaised(kOutOfMemory);
+void set_raised(std::string_view kind, std::string_view message) noexcept {
+  TVMFFIObjectHandle error = make_error(kind, message);
+  if (error == nullptr) return TVMFFIErrorSetRaised(kSpareError);
   TVMFFIErrorSetRaised(error);
   TVMFFIObjectDecRef(error);
 }
@@ -68,13 +69,13 @@ int raise_in_python() noexcept {
   try {
     throw;
   } catch (const ArgumentError& error) {
-    set_raised("ValueError", error);
+    set_raised("ValueError", error.what());
   } catch (const FileError& error) {
-    set_raised("OSError", error);
+    set_raised("OSError", error.what());
   } catch (const std::bad_alloc&) {
-    TVMFFIErrorSetRaised(kOutOfMemory);
+    set_raised("MemoryError", kOutOfMemory);
   } catch (const std::exception& error) {
-    set_raised("RuntimeError", error);
+    set_raised("RuntimeError", error.what());
   }
   return -1;
 }

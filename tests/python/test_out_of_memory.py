@@ -90,3 +90,27 @@ except ValueError:
     print("MB kept:", max(mapped() - start, 0) >> 20)
 """
     assert output_of(program) == "MB kept: 0\n"
+
+
+def test_an_error_has_no_frames_of_an_earlier_one():
+    program = """
+import traceback, tvm_ffi
+
+def call():
+    layer(x, out=out)
+
+def frames_of(function):
+    try:
+        function()
+    except MemoryError as error:
+        return len(traceback.extract_tb(error.__traceback__))
+
+# tvm-ffi reads symbols for a callback's first error, which needs memory.
+frames_of(tvm_ffi.convert(lambda: bytes(1 << 60)))
+layer(x[:64])
+allow(16 << 20)
+first = frames_of(call)
+frames_of(tvm_ffi.convert(call))
+print("frames gained:", frames_of(call) - first)
+"""
+    assert output_of(program) == "frames gained: 0\n"
