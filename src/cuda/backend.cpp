@@ -63,7 +63,9 @@ class Runner final : public detail::Runner {
   int device() const { return spec_.experts.gate_up.device.index; }
 
   const Pipeline& pipeline_for(CallKind call) const {
-    return pipelines_.get(call, [&] { return Pipeline(device(), pipeline_config(spec_, call)); });
+    return pipelines_.get(call, [&] {
+      return Pipeline(device(), pipeline_config(spec_, call), constants_.router_weight);
+    });
   }
 
   void run_experts(const Tensor& x, const Tensor* scales, const Choice& choice, const Tensor& out,

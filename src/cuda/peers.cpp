@@ -105,7 +105,7 @@ const cuda::Pipeline& PeerRunner::pipeline_for(cuda::CallKind call) const {
     cuda::PipelineConfig whole = config(shard_, call, ranks(), peers_.max_tokens);
     whole.patience = patience_for(peers_.timeout_seconds);
     whole.blocks = peers_.blocks;
-    return cuda::Pipeline(device(), whole);
+    return cuda::Pipeline(device(), whole, constants_.router_weight);
   });
 }
 

@@ -32,7 +32,7 @@ std::vector<Program> PipelineConfig::programs() const {
   return {layer_program(input, routing, experts, patience), route_program(routing)};
 }
 
-Pipeline::Pipeline(int device, const PipelineConfig& config)
+Pipeline::Pipeline(int device, const PipelineConfig& config, const Matrix& router_weight)
     : config_(config),
       device_(device),
       chunk_tokens_(max_chunk_tokens(config.routing, config.experts)),
@@ -41,6 +41,21 @@ Pipeline::Pipeline(int device, const PipelineConfig& config)
   const std::vector<Binary> binaries = compile(config.programs());
   layer_ = Kernel(device, binaries[0].cubin, "moefuse_layer", kLayerSharedBytes);
   route_ = Kernel(device, binaries[1].cubin, "moefuse_route");
+  if (!config.input.has_router() || !config.input.suits_wgmma()) return;
+  const auto weight_map = [&](LogitsMethod method) {
+    return router_map(router_weight, config.routing.num_experts, tile_of(method).experts);
+  };
+  small_weight_map_ = weight_map(LogitsMethod::kSmallWgmma);
+  large_weight_map_ = weight_map(LogitsMethod::kLargeWgmma);
+}
+
+TensorMapBytes Pipeline::router_map(const Matrix& matrix, int rows, int box_rows) const {
+  return box_map({.data = matrix.data,
+                  .dtype = DType::kBF16,
+                  .device = Device::cuda(device_),
+                  .shape = {rows, config_.input.router_width},
+                  .strides = {matrix.row_stride, 1}},
+                 box_rows);
 }
 
 // Smaller tiles finish sooner while they all run at once, and move more bytes after that.
@@ -66,16 +81,9 @@ void Pipeline::plan_logits(LayerParams& params) const {
   params.logits_tile_experts = tile.experts;
   params.logits_tiles = tile.count(params.router_tokens, experts);
   if (!is_on_wgmma(params.logits_method)) return;
-  const auto map = [&](const Matrix& matrix, int rows, int box_rows) {
-    return box_map({.data = matrix.data,
-                    .dtype = DType::kBF16,
-                    .device = Device::cuda(device_),
-                    .shape = {rows, config_.input.router_width},
-                    .strides = {matrix.row_stride, 1}},
-                   box_rows);
-  };
-  params.router_input_map = map(params.router_input, params.router_tokens, tile.tokens);
-  params.router_weight_map = map(params.router_weight, experts, tile.experts);
+  params.router_input_map = router_map(params.router_input, params.router_tokens, tile.tokens);
+  params.router_weight_map =
+      params.logits_method == LogitsMethod::kSmallWgmma ? small_weight_map_ : large_weight_map_;
 }
 
 void Pipeline::plan_experts(LayerParams& params) const {

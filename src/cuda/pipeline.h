@@ -24,7 +24,7 @@ struct PipelineConfig {
 class Pipeline {
  public:
   // Compiles and loads.
-  Pipeline(int device, const PipelineConfig& config);
+  Pipeline(int device, const PipelineConfig& config, const Matrix& router_weight);
 
   const PipelineConfig& config() const { return config_; }
   int chunk_tokens() const { return chunk_tokens_; }
@@ -34,10 +34,14 @@ class Pipeline {
   void route(const RouteParams& params, Stream stream) const;
 
  private:
+  TensorMapBytes router_map(const Matrix& matrix, int rows, int box_rows) const;
   LogitsMethod logits_method(int tokens) const;
   void plan_logits(LayerParams& params) const;
   void plan_experts(LayerParams& params) const;
 
+  // For the two methods on wgmma.
+  TensorMapBytes small_weight_map_{};
+  TensorMapBytes large_weight_map_{};
   PipelineConfig config_;
   int device_;
   int chunk_tokens_;

@@ -98,6 +98,7 @@ std::string source(std::string_view definitions, std::string_view header) {
 Program layer_program(const InputConfig& input, const RoutingConfig& routing,
                       const ExpertsConfig& experts, int patience) {
   std::string definitions = definition(input) + definition(routing) + definition(experts);
+  if (experts.shared.width == 0) definitions += "#define MOEFUSE_BANKS 1\n";
   if (patience > 0) definitions += fmt::format("#define MOEFUSE_PATIENCE {}\n", patience);
   return {.name = "layer",
           .purpose = "router, experts and combine in one launch: persistent, on TMA and wgmma",

@@ -90,9 +90,9 @@ MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
       prefetch_map(params.router_weight_map);
     }
 #pragma unroll
-    for (int bank = 0; bank < (kHasShared ? kBanks : 1); ++bank) {
+    for (const BankWeights& bank : params.banks) {
 #pragma unroll
-      for (const MatrixWeights& matrix : params.banks[bank].matrices) prefetch_map(matrix.map);
+      for (const MatrixWeights& matrix : bank.matrices) prefetch_map(matrix.map);
     }
   }
   prefetch_router(params);

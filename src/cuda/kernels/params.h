@@ -25,7 +25,7 @@ constexpr int kTileWeightRows = kHalves * kBlock;
 constexpr int kTileTokens = 128;
 // The widest FP8 tile that has its operands swapped.
 constexpr int kMaxSwappedTokens = 64;
-// Up to here, tiles of BF16 tokens have a loop of their own, and may be split or double their
+// Up to here, tiles of BF16 tokens have a loop of their own, and may be split and double their
 // stages.
 constexpr int kMaxNarrowTokens = 16;
 // Activation scales travel in 16-byte pieces.
@@ -231,8 +231,12 @@ struct BankWeights {
   MatrixWeights matrices[3];
 };
 
+// A program without a shared expert defines it as 1.
+#ifndef MOEFUSE_BANKS
+#define MOEFUSE_BANKS kBanks
+#endif
+
 struct LayerParams {
-  BankWeights banks[kBanks];
   // For the methods on wgmma.
   TensorMapBytes router_input_map;
   TensorMapBytes router_weight_map;
@@ -274,6 +278,10 @@ struct LayerParams {
   int warm_steps;
   // The combine drops the slots' outputs from L2, so that they are never written to memory.
   bool discards_outputs;
+
+  // Last, so that a kernel can declare fewer than the host has. A launch copies only those, and
+  // takes the host less time.
+  BankWeights banks[MOEFUSE_BANKS];
 };
 
 }  // namespace moefuse::cuda
