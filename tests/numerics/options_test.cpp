@@ -211,6 +211,12 @@ TEST_P(GpuOptionsTest, MatchFloat64WithTheSameBitsInEveryTile) {
     EXPECT_TRUE(same_bits(run(layer, x.slice(0, 3, 3 + tokens)), out.slice(0, 3, 3 + tokens)))
         << tokens;
   }
+  // Copies of one token keep the blocks in pairs, and leave the other experts with narrow tiles.
+  constexpr std::int64_t kDistinct = 12;
+  for (std::int64_t token = kDistinct; token < x.shape[0]; ++token) {
+    copy(x.slice(0, 0, 1), x.slice(0, token, token + 1));
+  }
+  EXPECT_TRUE(same_bits(run(layer, x).slice(0, 0, kDistinct), out.slice(0, 0, kDistinct)));
 }
 
 using StorageTest = BackendTest;

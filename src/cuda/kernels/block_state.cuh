@@ -90,6 +90,12 @@ class Cursor {
   MOEFUSE_INLINE int scale_piece() const { return scale_ / kScalesPerPiece % kStages; }
   MOEFUSE_INLINE int scale_in_piece() const { return scale_ % kScalesPerPiece; }
 
+  MOEFUSE_INLINE Cursor earlier_by(int stages) const {
+    Cursor earlier = *this;
+    earlier.step_ -= stages;
+    return earlier;
+  }
+
   MOEFUSE_INLINE void advance() {
     ++step_;
     ++scale_;
@@ -158,6 +164,10 @@ struct BlockState {
 
   MOEFUSE_INLINE void wait_until_empty(Cursor cursor) {
     stage_empty[cursor.stage()].wait(cursor.lap() - 1);
+  }
+
+  MOEFUSE_INLINE void wait_until_full(Cursor cursor) {
+    stage_full[cursor.stage()].wait(cursor.lap());
   }
 
   MOEFUSE_INLINE int id_of(const LayerParams& params, int slot) const {

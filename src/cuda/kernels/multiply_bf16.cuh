@@ -103,7 +103,7 @@ template <typename F, int kTokens, bool kSplit>
 MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const LayerParams& params,
                                   StageReader& stage, const Tile& tile, int steps) {
   constexpr bool kRagged = (kHidden | kExperts.routed.width | kExperts.shared.width) % kBlock != 0;
-  const int per_stage = kSplit ? 1 : uniform(F::steps_per_stage(tile));
+  const int per_stage = uniform(F::steps_per_stage(tile));
   if (kRagged && uniform(F::first_row(tile, 0) + warpgroup_row() >= tile.weight_rows())) {
     // The warpgroup's rows all lie past the end, so it leaves the schedulers to the other.
     for (; steps > 0; steps -= per_stage, stage.advance()) {
@@ -114,7 +114,7 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
   }
   const auto decoder = [&] {
     if constexpr (F::kIsPacked) {
-      constexpr int kMostSteps = kTokens == kMaxNarrowTokens && !kSplit ? 2 : 1;
+      constexpr int kMostSteps = kTokens == kMaxNarrowTokens ? 2 : 1;
       return PackedDecoder<F, kSplit, kMostSteps>(params, tile);
     } else {
       return WideDecoder<F>(tile);
@@ -122,7 +122,7 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
   }();
   if constexpr (kTokens > kMaxNarrowTokens) {
     multiply_on_wgmma<F>(sums, decoder, stage, steps);
-  } else if (F::kRows == RowForm::kBf16ForNibbles && !kSplit && uniform(tile.tokens) <= 8) {
+  } else if (F::kIsPacked && uniform(tile.tokens) <= 8) {
     multiply_on_mma<F, 1>(sums, decoder, stage, steps, per_stage);
   } else {
     multiply_on_mma<F, 2>(sums, decoder, stage, steps, per_stage);

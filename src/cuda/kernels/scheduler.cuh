@@ -147,8 +147,11 @@ class Scheduler {
     tile.in_shared_bank = is_shared;
     tile.shares_weights = share.shares_weights;
     tile.streams_weights = params_.streams_weights && tiles <= cluster_blocks(params_);
-    // Few tokens are paired where latency counts, and a double stage takes longer to arrive.
-    tile.may_double_stages = count <= kMaxNarrowTokens && !params_.paired;
+    // Both blocks of a pair have the same expert, and so keep step.
+    tile.may_double_stages = count <= kMaxNarrowTokens;
+    const bool is_first_expert = kHasShared ? is_shared : first_tile == 0;
+    tile.trails =
+        !kHasPeers && item.phase == Phase::kGateUp && !is_first_expert && staggers_experts(queue_);
     tile.expert = expert;
     tile.token_tile = first_tile + share.place.token_tile;
     tile.block = share.place.block;

@@ -25,6 +25,8 @@ struct Tile {
   bool may_double_stages;
   // No other tile reads its weights from L2, so they may be the first to leave it.
   bool streams_weights;
+  // It loads more slowly at first, so that the queue's first expert finishes ahead of it.
+  bool trails;
   // The scheduler saw that its rows were in memory.
   bool input_is_ready;
   int expert;
@@ -79,7 +81,8 @@ struct Format {
     return ceil_div(tile.depth(), kStepDepth);
   }
 
-  // One step of packed weights in each stage would keep too few bytes in flight.
+  // One step of packed weights in each stage would keep too few bytes in flight, and a quarter of
+  // the math warps' instructions would go to changing stages.
   static MOEFUSE_INLINE int steps_per_stage(const Tile& tile) {
     return kIsPacked && tile.may_double_stages ? 2 : 1;
   }

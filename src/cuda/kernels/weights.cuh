@@ -8,6 +8,8 @@ namespace moefuse::cuda {
 
 // The next tile is claimed this many stages before the last load, which hides the claim's latency.
 constexpr int kClaimAhead = 3;
+// The stages that a trailing tile has on their way from memory, until its last quarter.
+constexpr int kTrailingStages = 2;
 
 // The boxes of one half of a tile.
 template <typename F>
@@ -97,9 +99,12 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, cons
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
   const int claiming_step = max((steps - 1) / per_stage - kClaimAhead, 0) * per_stage;
+  // Packed weights are held back by their decoding already.
+  const int trailing_steps = !F::kIsPacked && tile.trails ? steps - steps / 4 : 0;
 
 #pragma unroll 1
   for (int step = 0; step < steps; step += per_stage, cursor.advance()) {
+    if (step < trailing_steps) state.wait_until_full(cursor.earlier_by(kTrailingStages));
     state.wait_until_empty(cursor);
     Barrier& full = state.stage_full[cursor.stage()];
     if (is_elected_lane()) {
