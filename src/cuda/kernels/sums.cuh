@@ -44,9 +44,7 @@ class StageReader {
         row_(opaque(fragment_row(0))),
         releases_(lane_ < cluster_blocks(params)) {}
 
-  MOEFUSE_INLINE void wait_without_wgmma() const {
-    state_->stage_full[cursor_.stage()].wait(cursor_.lap());
-  }
+  MOEFUSE_INLINE void wait_without_wgmma() const { state_->wait_until_full(cursor_); }
 
   MOEFUSE_INLINE void wait() const {
     wait_without_wgmma();
