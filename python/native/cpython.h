@@ -25,6 +25,7 @@ PyObject* PyObject_CallNoArgs(PyObject* function);
 PyObject* PyObject_GetAttr(PyObject* object, PyObject* name);
 PyObject* PyObject_Type(PyObject* object);
 PyObject* PyTuple_New(std::ptrdiff_t size);
+PyObject* PyTuple_Pack(std::ptrdiff_t size, ...);
 PyObject* PyUnicode_InternFromString(const char* text);
 
 // These lend a reference.

@@ -1,6 +1,7 @@
 #include "pytorch.h"
 
 #include <algorithm>
+#include <new>
 #include <span>
 
 #include "moefuse/tensor.h"
@@ -33,6 +34,25 @@ Dims packed_strides(const Dims& shape) {
 
 }  // namespace
 
+// What a strided allocator is given for tensors of one shape and dtype.
+struct PyTorch::Request {
+  Dims shape;
+  DLDataType dtype;
+  PyObject* arguments;
+
+  bool suits(const DLTensor& view) const {
+    return dtype.code == view.dtype.code && dtype.bits == view.dtype.bits &&
+           std::equal(shape.begin(), shape.end(), view.shape, view.shape + view.ndim);
+  }
+
+  // Ignores null.
+  static void drop(Request* request) {
+    if (request == nullptr) return;
+    Py_DecRef(request->arguments);
+    delete request;
+  }
+};
+
 PyTorch::PyTorch(PyObject* parts)
     : exchange_(static_cast<const DLPackExchangeAPI*>(
           PyCapsule_GetPointer(PyDict_GetItemString(parts, "exchange"), "dlpack_exchange_api"))),
@@ -55,8 +75,8 @@ bool PyTorch::is_tensor(PyObject* object) const {
   return type == tensor_type_;
 }
 
-bool PyTorch::read(PyObject* object, DLTensor& view) const {
-  return is_tensor(object) && exchange_->dltensor_from_py_object_no_sync(object, &view) == 0;
+bool PyTorch::read(PyObject* tensor, DLTensor& view) const {
+  return exchange_->dltensor_from_py_object_no_sync(tensor, &view) == 0;
 }
 
 bool PyTorch::read_stream(DLDevice device, void*& stream) const {
@@ -73,22 +93,34 @@ PyObject* PyTorch::strided_allocator(DLDevice device) const {
   return is_current ? empty_strided_cuda_ : nullptr;
 }
 
-PyObject* PyTorch::empty_like(PyObject* tensor) const {
-  DLTensor view;
-  PyObject* const allocator =
-      read(tensor, view) && view.ndim <= Dims::kMaxRank ? strided_allocator(view.device) : nullptr;
-  if (allocator == nullptr) {
-    PyErr_Clear();
-    return PyObject_CallFunctionObjArgs(empty_like_, tensor, nullptr);
-  }
+// The caller owns it. Null if there is no memory.
+PyTorch::Request* PyTorch::request_for(PyObject* tensor, const DLTensor& view) const {
+  Request* const last = last_request_.exchange(nullptr);
+  if (last != nullptr && last->suits(view)) return last;
+  Request::drop(last);
+
   const Dims shape(std::span(view.shape, static_cast<std::size_t>(view.ndim)));
   PyObject* const sizes = tuple_of(shape);
   PyObject* const strides = sizes == nullptr ? nullptr : tuple_of(packed_strides(shape));
   PyObject* const dtype = strides == nullptr ? nullptr : PyObject_GetAttr(tensor, dtype_name_);
-  PyObject* const empty =
-      dtype == nullptr ? nullptr
-                       : PyObject_CallFunctionObjArgs(allocator, sizes, strides, dtype, nullptr);
+  PyObject* const arguments = dtype == nullptr ? nullptr : PyTuple_Pack(3, sizes, strides, dtype);
   for (PyObject* argument : {sizes, strides, dtype}) Py_DecRef(argument);
+  if (arguments == nullptr) return nullptr;
+  auto* const request = new (std::nothrow) Request{shape, view.dtype, arguments};
+  if (request == nullptr) Py_DecRef(arguments);
+  return request;
+}
+
+PyObject* PyTorch::empty_like(PyObject* tensor, const DLTensor& view) const {
+  PyObject* const allocator =
+      view.ndim <= Dims::kMaxRank ? strided_allocator(view.device) : nullptr;
+  Request* const request = allocator == nullptr ? nullptr : request_for(tensor, view);
+  if (request == nullptr) {
+    PyErr_Clear();
+    return PyObject_CallFunctionObjArgs(empty_like_, tensor, nullptr);
+  }
+  PyObject* const empty = PyObject_Call(allocator, request->arguments, nullptr);
+  Request::drop(last_request_.exchange(request));
   return empty;
 }
 

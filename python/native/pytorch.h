@@ -3,6 +3,8 @@
 
 #include <dlpack/dlpack.h>
 
+#include <atomic>
+
 #include "cpython.h"
 
 namespace moefuse::python {
@@ -19,13 +21,16 @@ class PyTorch {
   // A subclass is not one, because it may override anything.
   bool is_tensor(PyObject* object) const;
   // `view` borrows from the tensor.
-  bool read(PyObject* object, DLTensor& view) const;
+  bool read(PyObject* tensor, DLTensor& view) const;
   bool read_stream(DLDevice device, void*& stream) const;
-  // A new reference, or null.
-  PyObject* empty_like(PyObject* tensor) const;
+  // A new reference, or null. `view` is the tensor's.
+  PyObject* empty_like(PyObject* tensor, const DLTensor& view) const;
 
  private:
+  struct Request;
+
   PyObject* strided_allocator(DLDevice device) const;
+  Request* request_for(PyObject* tensor, const DLTensor& view) const;
 
   const DLPackExchangeAPI* exchange_;
   PyObject* tensor_type_;
@@ -34,6 +39,9 @@ class PyTorch {
   PyObject* empty_strided_cuda_;
   PyObject* current_device_;
   PyObject* dtype_name_ = PyUnicode_InternFromString("dtype");
+  // A model's layers all make the same one. A call takes it out while using it, because there may
+  // be no GIL.
+  mutable std::atomic<Request*> last_request_ = nullptr;
 };
 
 }  // namespace moefuse::python

@@ -85,18 +85,13 @@ int invoke(TVMFFIObjectHandle function, std::span<DLTensor> views, void* stream)
   return has_stream && TVMFFIEnvSetStream(kind, index, previous, nullptr) != 0 ? -1 : status;
 }
 
-// The status, or nothing if PyTorch cannot export a tensor.
-std::optional<int> run(TVMFFIObjectHandle function, std::span<PyObject* const> tensors) {
-  std::array<DLTensor, kMaxTensors> views{};
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (!shortcut->torch.read(tensors[i], views[i])) return std::nullopt;
+// Whether PyTorch could export them all, and name their stream.
+bool read_inputs(std::span<PyObject* const> inputs, std::span<DLTensor> views, void*& stream) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!shortcut->torch.read(inputs[i], views[i])) return false;
   }
   const DLDevice device = views[0].device;
-  void* stream = nullptr;
-  if (device.device_type == kDLCUDA && !shortcut->torch.read_stream(device, stream)) {
-    return std::nullopt;
-  }
-  return invoke(function, std::span(views).first(tensors.size()), stream);
+  return device.device_type != kDLCUDA || shortcut->torch.read_stream(device, stream);
 }
 
 // Python meets the same fault, if there was one, and names the argument.
@@ -112,18 +107,23 @@ template <int kInputs>
 PyObject* call_directly(PyObject* self, PyObject* positional, PyObject* keywords) {
   std::optional<Tensors> tensors = read_tensors(kInputs, positional, keywords);
   TVMFFIObjectHandle function = tensors ? function_of(self) : nullptr;
-  if (function == nullptr) return call_in_python(self, positional, keywords);
+  std::array<DLTensor, kInputs + 1> views{};
+  void* stream = nullptr;
+  if (function == nullptr || !read_inputs(std::span(*tensors).first(kInputs), views, stream)) {
+    return call_in_python(self, positional, keywords);
+  }
 
-  PyObject*& out = std::get<kInputs>(*tensors);
+  PyObject* out = std::get<kInputs>(*tensors);
   Py_IncRef(out);
-  if (out == nullptr) out = shortcut->torch.empty_like(tensors->front());
+  if (out == nullptr) out = shortcut->torch.empty_like(tensors->front(), views.front());
   if (out == nullptr) return nullptr;
 
-  const std::optional<int> status = run(function, std::span(*tensors).first(kInputs + 1));
-  if (status == 0) return out;
+  // Under a mode, `empty_like` may have given anything.
+  const bool is_read = shortcut->torch.is_tensor(out) && shortcut->torch.read(out, views.back());
+  if (is_read && invoke(function, views, stream) == 0) return out;
   Py_DecRef(out);
-  return status ? PyObject_CallNoArgs(shortcut->raise_pending)
-                : call_in_python(self, positional, keywords);
+  return is_read ? PyObject_CallNoArgs(shortcut->raise_pending)
+                 : call_in_python(self, positional, keywords);
 }
 
 }  // namespace

@@ -11,6 +11,18 @@
 namespace moefuse::cuda {
 namespace {
 
+// The buffer seldom moves, so one layout gives both the size and the addresses.
+Workspace workspace_in(ScratchLease& scratch, const PipelineConfig& config, int tokens,
+                       bool ids_are_given) {
+  const auto layout_at = [&](void* base) {
+    return lay_out_workspace(config.routing, config.experts, tokens, ids_are_given, base);
+  };
+  void* const base = scratch.data();
+  const WorkspaceLayout layout = layout_at(base);
+  void* const reserved = scratch.reserve(layout.bytes);
+  return reserved == base ? layout.buffers : layout_at(reserved).buffers;
+}
+
 class Runner final : public detail::Runner {
  public:
   explicit Runner(LayerSpec spec) : constants_(constant_params(spec)), spec_(std::move(spec)) {}
@@ -83,18 +95,13 @@ class Runner final : public detail::Runner {
   template <typename Visit>
   void for_each_launch(const Pipeline& pipeline, const Tensor& x, bool ids_are_given, Stream stream,
                        Visit visit) const {
-    const auto tokens_from = [&](std::int64_t first) {
-      return static_cast<int>(std::min<std::int64_t>(x.shape[0] - first, pipeline.chunk_tokens()));
-    };
-    const auto layout = [&](int tokens, void* base) {
-      const PipelineConfig& config = pipeline.config();
-      return lay_out_workspace(config.routing, config.experts, tokens, ids_are_given, base);
-    };
     const ContextScope context(device());
-    const ScratchLease scratch(device(), stream, layout(tokens_from(0), nullptr).bytes);
+    ScratchLease scratch(device(), stream);
     for (std::int64_t first = 0; first < x.shape[0]; first += pipeline.chunk_tokens()) {
-      Launch launch = {constants_, first, tokens_from(first)};
-      launch.params.workspace = layout(launch.tokens, scratch.data()).buffers;
+      const auto tokens = std::min<std::int64_t>(x.shape[0] - first, pipeline.chunk_tokens());
+      Launch launch = {constants_, first, static_cast<int>(tokens)};
+      launch.params.workspace =
+          workspace_in(scratch, pipeline.config(), launch.tokens, ids_are_given);
       visit(launch);
     }
   }

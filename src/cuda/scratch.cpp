@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <thread>
 #include <tuple>
 #include <vector>
 
 #include "cuda/device.h"
+#include "cuda/memo.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -17,6 +17,8 @@ namespace {
 constexpr std::size_t kSmallestBuffer = std::size_t{8} << 20;
 // CU_STREAM_PER_THREAD, which names a different stream in each thread.
 constexpr std::uintptr_t kPerThreadStream = 2;
+
+}  // namespace
 
 struct StreamScratch {
   std::mutex mutex;
@@ -46,27 +48,32 @@ struct StreamScratch {
   }
 };
 
+namespace {
+
 StreamScratch& scratch_of(int device, Stream stream) {
-  using Key = std::tuple<int, std::uintptr_t, std::thread::id>;
-  static std::mutex mutex;
+  using Key = std::tuple<std::uintptr_t, int, std::thread::id>;
   // Never destroyed: graphs may outlive static destructors.
-  static auto& all = *new std::map<Key, StreamScratch>;
+  static auto& all = *new Memo<Key, std::unique_ptr<StreamScratch>>;
 
   const auto handle = std::bit_cast<std::uintptr_t>(stream.handle);
-  const std::scoped_lock lock(mutex);
-  return all[{device, handle,
-              handle == kPerThreadStream ? std::this_thread::get_id() : std::thread::id()}];
+  const auto thread = handle == kPerThreadStream ? std::this_thread::get_id() : std::thread::id();
+  return *all.get({handle, device, thread}, [] { return std::make_unique<StreamScratch>(); });
 }
 
 }  // namespace
 
-ScratchLease::ScratchLease(int device, Stream stream, std::size_t bytes) {
-  StreamScratch& scratch = scratch_of(device, stream);
-  lock_ = std::unique_lock(scratch.mutex);
-  const bool capturing = is_capturing(device, stream);
-  if (bytes > scratch.bytes) scratch.grow(device, bytes, capturing);
-  scratch.is_in_graph |= capturing;
-  data_ = scratch.buffer.get();
+ScratchLease::ScratchLease(int device, Stream stream)
+    : scratch_(scratch_of(device, stream)),
+      lock_(scratch_.mutex),
+      device_(device),
+      is_capturing_(is_capturing(device, stream)) {}
+
+void* ScratchLease::data() const { return scratch_.buffer.get(); }
+
+void* ScratchLease::reserve(std::size_t bytes) {
+  if (bytes > scratch_.bytes) scratch_.grow(device_, bytes, is_capturing_);
+  scratch_.is_in_graph |= is_capturing_;
+  return data();
 }
 
 }  // namespace moefuse::cuda

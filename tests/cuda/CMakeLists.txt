@@ -2,6 +2,7 @@
 moefuse_add_tests(cuda_jit_test
   cache_test.cpp
   jit_test.cpp
+  memo_test.cpp
 )
 target_compile_definitions(cuda_jit_test PRIVATE MOEFUSE_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}/src")
 

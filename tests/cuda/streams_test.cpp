@@ -140,7 +140,7 @@ TEST_P(Streams, LeavesItsCountersZeroAndNeedsNothingElseOfTheScratchMemory) {
     const Tensor x = input(tokens);
     const Tensor expected = run(layer, x);
     const Tensor scratch =
-        Tensor::view(cuda::ScratchLease(0, {}, kBytes).data(), DType::kI32, {kBytes / 4}, kGpu);
+        Tensor::view(cuda::ScratchLease(0, {}).reserve(kBytes), DType::kI32, {kBytes / 4}, kGpu);
     constexpr std::int64_t kCounters = cuda::kZeroedScratchBytes / 4;
     EXPECT_TRUE(same_bits(scratch.slice(0, 0, kCounters), zeros(DType::kI32, {kCounters})));
     fill(scratch.slice(0, kCounters, kBytes / 4), -1);

@@ -5,6 +5,8 @@ import inspect
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from unittest.mock import Mock
 
 import pytest
@@ -68,6 +70,24 @@ def test_the_result_is_an_ordinary_tensor(device, inference, leading, dtype):
         assert result.requires_grad_().sum().requires_grad
 
 
+def test_each_result_is_like_its_own_input(device):
+    layer = make_layer(make_weights(lambda weight: weight.to(device)))
+    shapes = [(6, H), (1, 6, H), (2, 3, H), (3, 2, H), (3, H)]
+    dtypes = [torch.bfloat16, torch.float16, torch.float32]
+    inputs = [randn(*shape).to(device, dtype) for shape in shapes for dtype in dtypes]
+    cases = [(x, layer._call_in_python(x)) for x in inputs]
+
+    def check(pair):
+        for x, expected in pair:
+            torch.testing.assert_close(layer(x), expected, rtol=0, atol=0)
+
+    pairs = list(product(cases, repeat=2))
+    for pair in pairs:
+        check(pair)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, pairs))
+
+
 @pytest.fixture
 def prepare_with():
     """Has the shortcut use other parts of PyTorch. None takes one away."""
@@ -128,12 +148,14 @@ def test_no_reference_is_kept_or_lost(call):
     operation, (x, *others) = call
     out, narrow, sparse = torch.empty_like(x), x[:, :5], x.to_sparse()
     # Not `sparse`, because PyTorch 2.10 leaks a tensor that it fails to export.
-    watched = [operation, x, *others, out, narrow]
+    watched = [operation, x, *others, out, narrow, x.dtype]
 
     def call_in_every_way():
         result = weakref.ref(operation(x, *others))
         assert result() is None
         operation(x, *others, out)
+        with pytest.raises(ValueError, match=r"^x: expected shape"):
+            operation(narrow, *others)
         with pytest.raises(ValueError, match=r"^x: expected shape"):
             operation(narrow, *others, out)
         with pytest.raises(ValueError, match=r"^out: expected a tensor that DLPack can export"):
@@ -143,6 +165,8 @@ def test_no_reference_is_kept_or_lost(call):
         gc.collect()
         return [sys.getrefcount(each) for each in watched]
 
+    # The last result's shape and dtype are remembered.
+    operation(x, *others)
     before = references()
     call_in_every_way()
     assert references() == before
