@@ -20,6 +20,9 @@ moefuse_add_tests(cuda_kernels_test
 )
 target_link_libraries(cuda_kernels_test PRIVATE moefuse_test_support)
 
+moefuse_add_tests(cuda_allocation_test allocation_test.cpp)
+target_link_libraries(cuda_allocation_test PRIVATE moefuse_test_support)
+
 # Only where a toolkit of CUDA 12 or later is installed. The library itself needs none.
 find_package(CUDAToolkit 12 QUIET)
 if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)

@@ -53,6 +53,21 @@ def test_two_layers_on_two_streams(layer):
     assert torch.equal(torch.stack(outputs), torch.stack(expected * 500))
 
 
+@pytest.mark.parametrize("count", [1, 512])
+def test_a_warm_call_allocates_only_its_result(layer, count):
+    x = tokens(count).cuda()
+    out = layer(x)
+
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    before = allocations()
+    layer(x, out=out)
+    assert allocations() == before
+    layer(x)
+    assert allocations() == before + 1
+
+
 def test_graph_follows_its_input(layer):
     x = tokens(4).cuda()
     graph, y = capture(layer, x)
