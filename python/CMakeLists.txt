@@ -28,20 +28,20 @@ target_link_options(moefuse_python PRIVATE
 set_target_properties(moefuse_python PROPERTIES
   PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib BUILD_RPATH ${origin})
 
-file(GLOB sources CONFIGURE_DEPENDS moefuse/*.py moefuse/py.typed)
 add_custom_target(moefuse_package ALL
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
-  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/moefuse/compat
-    ${package}/compat
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/moefuse -DPACKAGE=${package}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/assemble.cmake
   COMMENT "Assembling the Python package")
 add_dependencies(moefuse_package moefuse_cli moefuse_python)
 
-# PyTorch finds the back end by an entry point, which a wheel gets from pyproject.toml.
-file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml entry_point REGEX "^moefuse = .*:backend")
-string(REPLACE "\"" "" entry_point "${entry_point}")
+# PyTorch and the engines find moefuse by entry points, which a wheel gets from pyproject.toml.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/pyproject.toml)
+file(READ ${PROJECT_SOURCE_DIR}/pyproject.toml pyproject)
+string(REGEX MATCHALL "\\[project.entry-points[^\n]*\n[^\n]*\n" entry_points "${pyproject}")
+string(REGEX REPLACE "project.entry-points.|[\";]" "" entry_points "${entry_points}")
 set(metadata ${package}-${PROJECT_VERSION}.dist-info)
 file(WRITE ${metadata}/METADATA "Name: moefuse\nVersion: ${PROJECT_VERSION}\n")
-file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\n${entry_point}\n")
+file(WRITE ${metadata}/entry_points.txt "${entry_points}")
 
 function(bundle file)
   add_custom_command(TARGET moefuse_package POST_BUILD

@@ -1,0 +1,10 @@
+# Makes the Python files in PACKAGE those in SOURCE. One that was moved must not stay importable.
+file(GLOB_RECURSE wanted RELATIVE ${SOURCE} ${SOURCE}/*.py ${SOURCE}/py.typed)
+file(GLOB_RECURSE present RELATIVE ${PACKAGE} ${PACKAGE}/*.py)
+list(REMOVE_ITEM present ${wanted})
+foreach(name IN LISTS present)
+  file(REMOVE ${PACKAGE}/${name})
+endforeach()
+foreach(name IN LISTS wanted)
+  configure_file(${SOURCE}/${name} ${PACKAGE}/${name} COPYONLY)
+endforeach()
