@@ -1,0 +1,125 @@
+"""An engine's own parameters as `moefuse.Experts`. vLLM and SGLang name them alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from moefuse._engines import Declined
+from moefuse._layer import Experts
+from moefuse._spec import Activation
+
+Format = Literal["bf16", "fp16", "fp32", "fp8", "mxfp4", "int4"]
+Tensors = Mapping[str, torch.Tensor | None]
+
+UNQUANTISED: dict[torch.dtype, Format] = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+}
+_BLOCK_ROWS = (1, 32, 64, 128)
+_BLOCK_COLUMNS = (32, 64, 128)
+# Two nibbles that each stand for 0.
+_INT4_ZEROS = 0x88
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to read a module's `w13_{weight}` [E, 2I, H], `w2_{weight}` [E, H, I], scales and biases.
+
+    `block` is the rows and columns that share a scale, or None for whole rows or whole matrices.
+    The other fields are those of `Experts`.
+    """
+
+    format: Format
+    weight: str = "weight"
+    scale: str | None = None
+    bias: str = "bias"
+    block: tuple[int, int] | None = None
+    activation: Activation = Activation()
+    interleaved: bool = False
+    weight_on_input: bool = False
+    precise: bool = False
+
+    def __post_init__(self) -> None:
+        # The library infers blocks from the scales' shape, and could mistake another for these.
+        if self.block and not (self.block[0] in _BLOCK_ROWS and self.block[1] in _BLOCK_COLUMNS):
+            raise Declined(f"scale blocks of {self.block[0]} x {self.block[1]}")
+
+    @property
+    def is_packed(self) -> bool:
+        return self.format in ("mxfp4", "int4")
+
+    def names(self) -> dict[str, str]:
+        """The module's attribute for each tensor argument of `Experts`."""
+        suffixes = {"": self.weight, "_scale": self.scale, "_bias": self.bias}
+        return {
+            f"{projection}{kind}": f"{prefix}_{suffix}"
+            for projection, prefix in (("gate_up", "w13"), ("down", "w2"))
+            for kind, suffix in suffixes.items()
+            if suffix is not None
+        }
+
+    def tensors(self, module: Any) -> Tensors:
+        return {argument: getattr(module, name, None) for argument, name in self.names().items()}
+
+    def experts(self, tensors: Tensors, **options: Any) -> Experts:
+        """Borrows `tensors`. `options` are further keywords of `Experts`, such as `expert_map`."""
+        arguments: dict[str, Any] = {
+            name: _with_three_axes(tensor) if name.endswith("_scale") else tensor
+            for name, tensor in tensors.items()
+            if tensor is not None
+        }
+        if self.is_packed:
+            arguments["format"] = self.format
+        return Experts(
+            activation=self.activation,
+            precise=self.precise,
+            interleaved=self.interleaved,
+            weight_on_input=self.weight_on_input,
+            **arguments,
+            **options,
+        )
+
+    def padded_width(self, width: int) -> int:
+        """The least expert width from `width` up that the library takes."""
+        return width + -width % (32 if self.is_packed else 16)
+
+    def padding(self, module: Any) -> dict[str, torch.Tensor]:
+        """By attribute, the tensors to put in the module's place so that its width is one that the
+        library takes. They compute the same. Nearly always there are none."""
+        tensors = {name: value for name, value in self.tensors(module).items() if value is not None}
+        parts = 1 if self.activation.name == "relu2" else 2
+        width = tensors["gate_up"].shape[1] // parts
+        extra = self.padded_width(width) - width
+        if extra == 0:
+            return {}
+
+        padded = {"down": self._with_more_columns(tensors["down"], extra)}
+        runs = 1 if self.interleaved else parts
+        for name in ("gate_up", "gate_up_scale", "gate_up_bias"):
+            # Scales of taller blocks already cover the new rows.
+            if name in tensors and tensors[name].shape[1:2] == (parts * width,):
+                rows = tensors[name].detach().unflatten(1, (runs, -1))
+                padded[name] = _extended(rows, 2, extra * parts // runs).flatten(1, 2)
+        return {self.names()[name]: tensor for name, tensor in padded.items()}
+
+    def _with_more_columns(self, down: torch.Tensor, extra: int) -> torch.Tensor:
+        if not self.is_packed:
+            return _extended(down.detach(), 2, extra)
+        zeros = _INT4_ZEROS if self.format == "int4" else 0
+        return _extended(down.view(torch.uint8), 2, extra // 2, zeros).view(down.dtype)
+
+
+def _extended(tensor: torch.Tensor, axis: int, extra: int, fill: int = 0) -> torch.Tensor:
+    shape = list(tensor.shape)
+    shape[axis] += extra
+    result = tensor.new_full(shape, fill)
+    result.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
+    return result
+
+
+def _with_three_axes(scale: torch.Tensor) -> torch.Tensor:
+    """Scales of whole matrices come as [E, 2] and [E], and those of rows may be [E, rows]."""
+    return scale.detach()[(..., *[None] * (3 - scale.dim()))]
