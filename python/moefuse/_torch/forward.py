@@ -17,6 +17,7 @@ from moefuse._layer import Experts, Layer
 from moefuse._torch.spec import (
     OF_CALL,
     OF_ROUTER,
+    PROJECTIONS,
     SHARED,
     ExpertsOptions,
     as_stacks,
@@ -29,6 +30,8 @@ from moefuse._torch.spec import (
 _MAX_LAYERS = 1024
 _layers: dict[tuple[Any, ...], Any] = {}
 _lock = threading.Lock()
+
+_MATRICES = {prefix + name for prefix in ("", SHARED) for name in PROJECTIONS}
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -63,7 +66,7 @@ form_of = lru_cache(maxsize=_MAX_LAYERS)(Form)
 
 def run_moe(x: Tensor, tensors: list[Tensor], names: str, spec: str, count: bool) -> Outputs:
     form = form_of(names, spec)
-    y, ids, weights, counts = empty_outputs(x, tensors, form, count)
+    y, ids, weights, counts = _empty_outputs(x, tensors, form, count)
     if count:
         counts.zero_()
     # `tensors` may now hold a converted copy, which has to last until the launch.
@@ -85,28 +88,58 @@ def run_moe(x: Tensor, tensors: list[Tensor], names: str, spec: str, count: bool
 
 def run_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> tuple[Tensor, Tensor]:
     form = form_of(names, spec)
-    require_router(form)
+    _require_router(form)
     layer, tensors = _layer_for(form, tensors)
     inputs = {name: _with_rows(tensors[place]) for place, name in form.inputs}
     choice: tuple[Tensor, Tensor] = layer.route(_with_rows(x), **inputs)
     return choice
 
 
-def empty_outputs(x: Tensor, tensors: list[Tensor], form: Form, count: bool) -> Outputs:
+def fake_moe(x: Tensor, tensors: list[Tensor], names: str, spec: str, count: bool) -> Any:
+    _require_one_device(x, tensors, names)
+    return _empty_outputs(x, tensors, form_of(names, spec), count)
+
+
+def fake_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> Any:
+    _require_one_device(x, tensors, names)
+    _require_router(form_of(names, spec))
+    return _empty_choice(x, form_of(names, spec))
+
+
+def under_autocast(operator: Any, x: Tensor, tensors: list[Tensor], names: str, *rest: Any) -> Any:
+    """The GPU's experts multiply in BF16, and refuse FP32 weights. Nothing else needs a cast."""
+    tensors = [
+        tensor.bfloat16() if name in _MATRICES and tensor.dtype == torch.float32 else tensor
+        for name, tensor in zip(names.split(), tensors, strict=True)
+    ]
+    with torch.autocast("cuda", enabled=False):
+        return operator(x, tensors, names, *rest)
+
+
+def _require_one_device(x: Tensor, tensors: list[Tensor], names: str) -> None:
+    """One offloaded weight brings a real call here, where it would get uninitialised memory."""
+    for name, tensor in zip(names.split(), tensors, strict=True):
+        if tensor.device != x.device:
+            raise ValueError(
+                f"{name}: expected a tensor on {x.device}, like x, got {tensor.device}"
+            )
+
+
+def _empty_outputs(x: Tensor, tensors: list[Tensor], form: Form, count: bool) -> Outputs:
     """An output that a call does not make has no elements."""
-    ids, weights = empty_choice(x, form)
+    ids, weights = _empty_choice(x, form)
     counts = x.new_empty(form.num_experts(tensors) if count else 0, dtype=torch.int64)
     return x.new_empty(x.shape), ids, weights, counts
 
 
-def empty_choice(x: Tensor, form: Form) -> tuple[Tensor, Tensor]:
+def _empty_choice(x: Tensor, form: Form) -> tuple[Tensor, Tensor]:
     if x.dim() != 2:
         raise ValueError(f"x: expected shape [T, H], got {list(x.shape)}")
     shape = x.shape[0], form.top_k
     return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
 
 
-def require_router(form: Form) -> None:
+def _require_router(form: Form) -> None:
     if form.has_choice:
         raise ValueError("ids: expected none for route, which chooses them")
 
