@@ -1,8 +1,12 @@
 """The planner's counters."""
 
 import json
+from collections import Counter
 
 from moefuse._native import native
+
+# The groups of plans that were made and then given up.
+discarded: Counter[str] = Counter()
 
 
 def fusion_counts() -> dict[str, int]:
@@ -11,4 +15,4 @@ def fusion_counts() -> dict[str, int]:
     A chain counts when it is compiled, however often it then runs.
     """
     counts = json.loads(str(native.fusion_counts()))
-    return {pattern: fused for pattern, (fused, _) in counts.items() if fused}
+    return dict(Counter({pattern: fused for pattern, (fused, _) in counts.items()}) - discarded)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from moefuse._counts import discarded
 from moefuse._native import native
 
 TABLE = Path(__file__).with_name("fusion_counts.csv")
@@ -34,10 +35,10 @@ FAMILIES = {
 }
 
 
-def make_block(family):
+def make_block(family, implementation="batched_mm"):
     name, options = FAMILIES[family]
     config = transformers.AutoConfig.for_model(family, **_SIZES, **options)
-    config._experts_implementation = "batched_mm"
+    config._experts_implementation = implementation
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     # DeepSeek-V4's first layers route by a table of token ids.
     layer = [config.num_hidden_layers - 1] if family == "deepseek_v4" else []
@@ -50,7 +51,7 @@ def make_block(family):
 
 def _totals():
     return {
-        (pattern, outcome): times
+        (pattern, outcome): times - (discarded[pattern] if outcome == "fused" else 0)
         for pattern, pair in json.loads(str(native.fusion_counts())).items()
         for outcome, times in zip(("fused", "declined"), pair, strict=True)
     }

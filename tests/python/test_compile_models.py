@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
 
 import fusion_table
+import moefuse
 from fusion_table import FAMILIES, HIDDEN, MODES, counting, make_block
 from small_layer import randn
 
@@ -15,6 +18,77 @@ def test_a_block_fuses_as_recorded_and_keeps_its_output(family, mode):
     torch.testing.assert_close(compiled, eager, rtol=1e-4, atol=1e-4)
     recorded = [row for row in fusion_table.recorded() if row[:2] == [family, mode]]
     assert rows == recorded, "if this is meant, run `make record-fusions`"
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "shapes"),
+    [
+        ("qwen3_moe", torch.bfloat16, [(2, 5), (3, 4)]),
+        ("deepseek_v3", torch.float32, [(1, 1)]),
+        ("gpt_oss", torch.float32, [(2, 5)]),
+    ],
+)
+def test_the_default_grouped_mm_fuses_into_one_layer(family, dtype, shapes, device):
+    dtype = torch.bfloat16 if device == "cuda" else dtype
+    block = make_block(family, "grouped_mm").to(device, dtype)
+    exact = make_block(family).to(dtype).double()
+
+    def output(block, x):
+        return block(x)[0] if family == "gpt_oss" else block(x)
+
+    with counting() as counts:
+        compiled = torch.compile(output, backend="moefuse", fullgraph=True, dynamic=len(shapes) > 1)
+        for shape in shapes:
+            x = randn(*shape, HIDDEN).to(dtype)
+            y, expected = compiled(block, x.to(device)), output(exact, x.double())
+            errors = (y.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
+            assert errors.max() < (1e-5 if dtype == torch.float32 else 2e-2)
+    assert counts["layer", "fused"] == 1
+
+
+def test_a_model_fuses_as_transformers_loads_it(tmp_path):
+    sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": 32, "num_experts": 16}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 32}
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(**sizes, initializer_range=0.2)
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.config._experts_implementation == "grouped_mm"
+    tokens = torch.arange(9)[None]
+    with counting() as counts, torch.no_grad():
+        logits = torch.compile(model, backend="moefuse")(tokens, use_cache=False).logits
+        torch.testing.assert_close(logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
+    assert counts["layer", "fused"] == 2
+
+
+def test_sorted_experts_that_do_not_fuse_keep_their_bits_and_count_once():
+    block, x = make_block("mixtral", "grouped_mm"), randn(2, 5, HIDDEN)
+    block.experts.act_fn = torch.nn.Tanh()
+    block.gate.forward = lambda rows: (None, *(rows[:, :16].tanh().topk(4)))
+    before = moefuse.fusion_counts()
+    with counting():
+        assert torch.equal(torch.compile(block, backend="moefuse", fullgraph=True)(x), block(x))
+    assert moefuse.fusion_counts() == before
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs a grouped product on the CPU")
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_training_graph_keeps_pytorchs_gradients(checkpointed):
+    # Transformers' FP32 stand-in for the grouped product has no backward pass that can be traced.
+    block = make_block("qwen3_moe", "grouped_mm").bfloat16().requires_grad_()
+
+    def step(x):
+        y = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+        return (y * y).sum()
+
+    def gradients(function):
+        x = randn(2, 5, HIDDEN).bfloat16().requires_grad_()
+        return torch.autograd.grad(function(x), [x, *block.parameters()])
+
+    with counting() as counts:
+        compiled = gradients(torch.compile(step, backend="moefuse", fullgraph=True))
+    torch.testing.assert_close(compiled, gradients(step))
+    assert not counts.keys() & {("layer", "fused"), ("routing", "fused")}
 
 
 def test_the_table_has_every_family_and_mode_and_no_other():

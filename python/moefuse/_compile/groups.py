@@ -7,9 +7,14 @@ from typing import Any
 import torch
 
 from moefuse import _mps
-from moefuse._layer import Experts, Layer, route_as
+from moefuse._layer import route_as
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
+from moefuse._torch import ExpertsOptions, describe, moe
+
+# Where the operator's names differ from the planner's.
+_NAMES = {"gate": "gate_up", "gate_bias": "gate_up_bias"}
+_MATRICES = ("gate_up", "gate", "up", "down")
 
 
 class FusedGroup(torch.nn.Module):
@@ -24,6 +29,9 @@ class FusedGroup(torch.nn.Module):
         self._activation = Activation(*group["activation"])
         if self._pattern in ("routing", "layer"):
             self._routing = Routing(*group["routing"])
+        if self._pattern in ("experts", "layer"):
+            options = ExpertsOptions(self._activation, interleaved=group.get("interleaved", False))
+            self._spec = describe(self._routing if self._pattern == "layer" else None, options)
         if self._pattern == "activation":
             self._activate_rows = native.make_activate(*astuple(self._activation))
 
@@ -34,6 +42,8 @@ class FusedGroup(torch.nn.Module):
             return [out.to(dtype) for out, dtype in zip(empty, self._dtypes, strict=True)]
         if self._pattern == "routing":
             results = self._route(operands)
+        elif self._pattern in ("experts", "layer"):
+            results = (self._run_experts(operands),)
         else:
             results = (inputs[0].new_empty(shapes[0], dtype=self._dtypes[0]),)
             getattr(self, f"_{self._pattern}_into")(results[0], operands)
@@ -47,7 +57,8 @@ class FusedGroup(torch.nn.Module):
         for role, tensor in operands.items():
             if role == "selection_bias":
                 tensor = tensor.float()
-            shaped[role] = _rows(tensor, -1, *self._shapes[role][1:])
+            is_transposed = role in _MATRICES and tensor.dim() == 3 and tensor.stride(1) == 1
+            shaped[role] = tensor if is_transposed else _rows(tensor, -1, *self._shapes[role][1:])
         return shaped
 
     def _route(self, operands: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -68,22 +79,13 @@ class FusedGroup(torch.nn.Module):
         reduce = _mps.reduce if _mps.holds(out) else native.reduce
         reduce(_rows(operands["values"], *weights.shape, rows.shape[1]), weights, rows)
 
-    def _experts_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
-        weights = self._as_planned(operands)
-        x, ids, slot_weights = (weights.pop(role) for role in ("x", "ids", "weights"))
-        # PyTorch counts a negative index from the end, where the library would skip it.
-        ids = torch.where(ids < 0, ids + len(weights["down"]), ids)
-        self._experts(weights)(x, _rows(ids, *ids.shape), slot_weights, out=out.view(x.shape))
-
-    def _layer_into(self, out: torch.Tensor, operands: dict[str, torch.Tensor]) -> None:
-        weights = self._as_planned(operands)
-        x, router = weights.pop("x"), weights.pop("router_weight")
-        biases: Any = {role: weights.pop(role, None) for role in ("selection_bias", "logit_bias")}
-        Layer(router, self._routing, self._experts(weights), **biases)(x, out=out.view(x.shape))
-
-    def _experts(self, weights: dict[str, Any]) -> Experts:
-        # Made for each call: layers of one shape share a graph, and bring their own weights.
-        return Experts(activation=self._activation, **weights)
+    def _run_experts(self, operands: dict[str, torch.Tensor]) -> torch.Tensor:
+        tensors = {_NAMES.get(role, role): t for role, t in self._as_planned(operands).items()}
+        if "ids" in tensors:
+            # PyTorch counts a negative index from the end, where the library would skip it.
+            ids = tensors["ids"]
+            tensors["ids"] = torch.where(ids < 0, ids + len(tensors["down"]), ids)
+        return moe(self._spec, tensors.pop("x"), tensors).y
 
 
 def _rows(tensor: torch.Tensor, *shape: int) -> torch.Tensor:

@@ -222,6 +222,9 @@ _OPS: dict[Any, Callable[..., Node | None]] = {
 def _translate(source: fx.Node) -> Node | None:
     if source.op != "call_function" or source.target not in _OPS or not _is_describable(source):
         return None
+    # The backward pass would repeat this step in PyTorch, and might then choose other experts.
+    if "recompute" in source.meta:
+        return None
     tensors = (n for n in source.all_input_nodes if isinstance(value_of(n), torch.Tensor))
     if not all(map(_is_describable, tensors)):
         return None

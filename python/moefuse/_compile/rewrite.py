@@ -1,5 +1,6 @@
-"""The back end of `torch.compile(model, backend="moefuse")`. The planner is in C++."""
+"""Plans a graph, and puts a call in the place of each group."""
 
+import copy
 import json
 import logging
 import operator
@@ -7,14 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from functorch.compile import make_boxed_func
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.utils import make_boxed_func
 
-from moefuse._fx_groups import FusedGroup
-from moefuse._fx_sizes import Sizes, fix_floats
-from moefuse._fx_view import AXIS_OPS, View, value_of
+from moefuse import _counts
+from moefuse._compile.groups import FusedGroup
+from moefuse._compile.sizes import Sizes, fix_floats
+from moefuse._compile.sorted_slots import Unsorted, unsort
+from moefuse._compile.view import AXIS_OPS, View, value_of
 from moefuse._native import native
+from moefuse._torch import private
 
 _log = logging.getLogger("moefuse")
 
@@ -22,10 +25,7 @@ _log = logging.getLogger("moefuse")
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
     """Lowers to functional ATen ops, where most spellings of a step are one and the same."""
     fix_floats(module)
-    compiler = aot_autograd(
-        fw_compiler=_fuse, bw_compiler=_leave, keep_inference_input_mutations=False
-    )
-    return compiler(module, example_inputs)
+    return private.aten_backend(_fuse, _leave)(module, example_inputs)
 
 
 def _leave(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -33,16 +33,11 @@ def _leave(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
 
 
 def _fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    graph = module.graph
+    Sizes(module.graph).detach_from_tensors()
+    module.graph.eliminate_dead_code()
+    graph, view, groups = _plan(module.graph)
+    module.graph = graph
     sizes = Sizes(graph)
-    sizes.detach_from_tensors()
-    graph.eliminate_dead_code()
-    view = View(graph)
-    plan = native.make_plan(*view.arguments())
-    for line in str(plan("explanation")).splitlines():
-        _log.info(line)
-
-    groups = json.loads(str(plan("groups")))
     for group in groups:
         _guard_spec(view, group)
     # All calls come first, so that one group's output is also replaced where another reads it.
@@ -52,6 +47,35 @@ def _fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
     graph.eliminate_dead_code()
     module.recompile()
     return _leave(module, example_inputs)
+
+
+def _plan(original: fx.Graph) -> tuple[fx.Graph, View, list[dict[str, Any]]]:
+    """A copy of the graph, with its groups. Sorted slots stay sorted unless their experts fuse."""
+    kept: set[str] = set()
+    while True:
+        graph = copy.deepcopy(original)
+        regions = unsort(graph, kept)
+        graph.eliminate_dead_code()
+        view = View(graph)
+        plan = native.make_plan(*view.arguments())
+        for line in str(plan("explanation")).splitlines():
+            _log.info(line)
+        groups = json.loads(str(plan("groups")))
+        unfused = {region.sort for region in regions if not _claim(region, view, groups)}
+        if not unfused:
+            return graph, view, groups
+        _log.info("planning again, with the slots left sorted at %s", ", ".join(sorted(unfused)))
+        _counts.discarded.update(group["pattern"] for group in groups)
+        kept |= unfused
+
+
+def _claim(region: Unsorted, view: View, groups: list[dict[str, Any]]) -> bool:
+    """Whether one group has all of the region's nodes, whose layout it is then told."""
+    for group in groups:
+        if {view.sources[position] for position in group["nodes"]}.issuperset(region.nodes):
+            group["interleaved"] = region.interleaved
+            return group["pattern"] in ("layer", "experts")
+    return False
 
 
 def _guard_spec(view: View, group: dict[str, Any]) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from moefuse._torch import private
 
 
 def fix_floats(module: fx.GraphModule) -> None:
@@ -46,7 +46,7 @@ class Sizes:
         """An int, or a new node at the graph's insertion point."""
         if isinstance(size, int) or size.node.expr.is_number or not self.knows(size):
             return int(size)
-        proxy = sympy_interp(PythonReferenceAnalysis, self._symbols, size.node.expr)
+        proxy = private.evaluate(size.node.expr, self._symbols)
         proxy.node.meta["val"] = size
         return proxy.node
 
