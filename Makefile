@@ -125,6 +125,7 @@ format: $(VENV)/.installed-lint
 configure: build-tools
 	cmake --preset dev -U 'MOEFUSE_LLAMA_*' -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
 
+include bench/vllm/targets.mk
 include integrations/llama.cpp/targets.mk
 
 build-packages:
