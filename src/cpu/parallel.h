@@ -12,8 +12,10 @@ namespace moefuse::cpu {
 // unequal cores. `body` must not throw, and so must not allocate.
 template <typename Body>
 void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) {
+  with_team([&] {
 #pragma omp parallel for schedule(dynamic, grain) if (count > grain)
-  for (std::int64_t index = 0; index < count; ++index) body(index);
+    for (std::int64_t index = 0; index < count; ++index) body(index);
+  });
 }
 
 // For tasks that each go on in memory where the one before ended. A thread works through its own
@@ -29,17 +31,19 @@ void parallel_sweep(std::int64_t count, const Body& body) {
   std::array<Stretch, kMaxStretches> stretches;
   const int size = std::min(thread_count(), kMaxStretches);
   for (int i = 0; i < size; ++i) stretches[i] = {count * i / size, count * (i + 1) / size};
+  with_team([&] {
 #pragma omp parallel if (count > 1)
-  for (int visited = 0; visited < size; ++visited) {
-    Stretch& stretch = stretches[(thread_index() + visited) % size];
-    while (true) {
-      std::int64_t index = 0;
+    for (int visited = 0; visited < size; ++visited) {
+      Stretch& stretch = stretches[(thread_index() + visited) % size];
+      while (true) {
+        std::int64_t index = 0;
 #pragma omp atomic capture
-      index = stretch.next++;
-      if (index >= stretch.end) break;
-      body(index);
+        index = stretch.next++;
+        if (index >= stretch.end) break;
+        body(index);
+      }
     }
-  }
+  });
 }
 
 // For loops that do one pass over each token's row.

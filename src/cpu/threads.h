@@ -1,6 +1,8 @@
 // The CPU back end's threads: OpenMP's, or in a build without it the caller's alone.
 #pragma once
 
+#include <functional>
+
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -18,5 +20,18 @@ inline int thread_count() { return 1; }
 inline int thread_index() { return 0; }
 inline void set_thread_count(int /*threads*/) {}
 #endif
+
+// GNU OpenMP keeps a team for each thread that has led a parallel region. `fork` copies one thread
+// and none of its team, so that thread would wait for ever in its next region.
+bool may_have_lost_team();
+// Runs `region` on another thread, which has a team of its own and the caller's thread count.
+void run_on_stand_in(const std::function<void()>& region);
+
+// Every parallel region of the library is entered through this.
+template <typename Region>
+void with_team(const Region& region) {
+  if (thread_count() > 1 && may_have_lost_team()) return run_on_stand_in(std::cref(region));
+  region();
+}
 
 }  // namespace moefuse::cpu

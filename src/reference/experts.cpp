@@ -43,16 +43,18 @@ Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>
   const int threads = x.rows * weight.num_elements() >= kParallelWork ? cpu::thread_count() : 1;
   // Made here, because `std::bad_alloc` cannot leave a parallel loop.
   Values rows(threads, x.columns);
+  cpu::with_team([&] {
 #pragma omp parallel for num_threads(threads)
-  for (std::int64_t n = 0; n < y.columns; ++n) {
-    const std::span<double> row = rows.row(cpu::thread_index());
-    read_row(weight, n, row);
-    for (std::int64_t block = 0; block < scales.columns; ++block) {
-      const double multiplier = scales(n / size.rows, block);
-      for (double& value : block_of(row, block * size.columns, size.columns)) value *= multiplier;
+    for (std::int64_t n = 0; n < y.columns; ++n) {
+      const std::span<double> row = rows.row(cpu::thread_index());
+      read_row(weight, n, row);
+      for (std::int64_t block = 0; block < scales.columns; ++block) {
+        const double multiplier = scales(n / size.rows, block);
+        for (double& value : block_of(row, block * size.columns, size.columns)) value *= multiplier;
+      }
+      for (std::int64_t t = 0; t < x.rows; ++t) y(t, n) = dot(row, x.row(t)) + biases(0, n);
     }
-    for (std::int64_t t = 0; t < x.rows; ++t) y(t, n) = dot(row, x.row(t)) + biases(0, n);
-  }
+  });
   return y;
 }
 
