@@ -2,7 +2,8 @@ target_sources(
   moefuse
   PRIVATE block.cpp
           checkpoint.cpp
-          config.cpp
+          compressed_tensors.cpp
+  config.cpp
           description.cpp
           families.cpp
           file.cpp

@@ -56,18 +56,22 @@ std::span<float> floats_of(const Tensor& tensor) {
 Block::Block(const Description& description, Store& store)
     : description_(description), store_(store), layer_(layer_prefix(store, description.layer)) {
   // The best fit need not be whole, so that a missing tensor is reported under its right name.
-  layout_ = description.parts_of(
-      std::ranges::max(description.family.layouts, {}, [&](const Layout& layout) {
-        return std::ranges::count_if(landmarks(layout), [&](std::string_view name) {
-          return store.has_names_under(full_name(layout, name));
-        });
-      }));
+  whole_layout_ = std::ranges::max(description.family.layouts, {}, [&](const Layout& layout) {
+    return std::ranges::count_if(landmarks(layout), [&](std::string_view name) {
+      return store.has_names_under(full_name(layout, name));
+    });
+  });
+  layout_ = description.parts_of(whole_layout_);
 }
 
-std::set<std::string> Block::prefixes() const {
+void Block::require_all_read() const {
+  for (const std::string& prefix : prefixes_of(whole_layout_)) store_.require_all_taken(prefix);
+}
+
+std::set<std::string> Block::prefixes_of(const Layout& layout) const {
   std::set<std::string> prefixes;
-  for (const std::string_view name : landmarks(layout_)) {
-    const std::string full = full_name(layout_, name);
+  for (const std::string_view name : landmarks(layout)) {
+    const std::string full = full_name(layout, name);
     prefixes.insert(full.substr(0, full.find('.', layer_.size()) + 1));
   }
   return prefixes;
@@ -140,9 +144,13 @@ ExpertsSpec Block::read_experts(const Bank& bank, std::optional<Device> device) 
       take_matrices(bank, gate_up_names(names), {stored_rows, hidden});
   if (stored_rows > bank.width) require_whole_blocks(parts.front(), bank.width);
 
-  const Projection gate_up = load_projection(parts, {bank.own.count, rows, hidden}, device);
-  const Projection down = load_projection(take_matrices(bank, {names.down}, {hidden, bank.width}),
-                                          {bank.own.count, hidden, bank.width}, device);
+  const std::vector<Matrix> down_parts = take_matrices(bank, {names.down}, {hidden, bank.width});
+  // Both or neither: a layer whose experts are copied anyway should not depend on its file.
+  const bool mapped = device == Device::cpu() && names.storage == ExpertNames::Storage::kStacked &&
+                      can_be_mapped(parts) && can_be_mapped(down_parts);
+  const Projection gate_up = load_projection(parts, {bank.own.count, rows, hidden}, device, mapped);
+  const Projection down =
+      load_projection(down_parts, {bank.own.count, hidden, bank.width}, device, mapped);
   const auto bias = [&](std::string_view name, std::int64_t width) -> std::optional<Tensor> {
     const std::optional<Tensor> all = read_floats(name, {bank.count, width}, device);
     if (!all) return std::nullopt;
@@ -168,7 +176,6 @@ Tensor Block::read_router(std::optional<Device> device) const {
   const StoredTensor& gain = take(layout_.router_gain, {hidden});
   for (const StoredTensor* tensor : {&router, &gain}) tensor->dtype(kFloatTypes);
   if (!device) return Tensor::view(nullptr, DType::kF32, shape);
-  // Writes to a mapped tensor never reach its file.
   const Tensor weights = Stack{DType::kF32, shape, {router}}.load(Device::cpu());
   const Tensor gains = Stack{DType::kF32, {hidden}, {gain}}.load(Device::cpu());
   const float root = std::sqrt(static_cast<float>(hidden));

@@ -20,11 +20,13 @@ class Block {
   Block(const Description& description, Store& store);
 
   // What its tensors' names start with.
-  std::set<std::string> prefixes() const;
+  std::set<std::string> prefixes() const { return prefixes_of(layout_); }
 
   // Checks each tensor against the description. Without a device, it gives shapes alone.
   // Other ranks' experts are checked and not read.
   LayerSpec read(std::optional<Device> device, Rank rank = {}) const;
+  // Throws if the store has a tensor of the block that `read` had no use for.
+  void require_all_read() const;
 
  private:
   // Routed experts, or the shared one.
@@ -39,6 +41,7 @@ class Block {
     ExpertRange own = {0, 1};
   };
 
+  std::set<std::string> prefixes_of(const Layout& layout) const;
   std::string full_name(const Layout& layout, std::string_view name, std::int64_t expert = 0) const;
   const StoredTensor& take(std::string_view name, const Shape& shape) const;
   std::optional<Tensor> read_floats(std::string_view name, const Dims& shape,
@@ -53,6 +56,8 @@ class Block {
   Store& store_;
   // What the names in the decoder layer start with.
   std::string layer_;
+  // The family's, and the part of it that config.json gives this layer.
+  Layout whole_layout_;
   Layout layout_;
 };
 

@@ -10,6 +10,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Transformers would load the file that this key names.
+void require_usual_file_names(const Config& config) {
+  constexpr std::string_view kKey = "transformers_weights";
+  const auto name = config.find<std::string>(kKey);
+  if (name && name != kSingleFile && name != kIndexFile) {
+    config.refuse(kKey, fmt::format("{} or {}", kSingleFile, kIndexFile));
+  }
+}
+
+// Transformers applies a PEFT adapter that lies beside a model.
+void require_no_adapter(const fs::path& folder, int layer) {
+  const fs::path file = folder / "adapter_model.safetensors";
+  if (!is_present(folder / "adapter_config.json") || !is_present(file)) return;
+  const std::string number = fmt::format(".{}.", layer);
+  for (const auto& [name, tensor] : read_safetensors_header(file)) {
+    const std::size_t first_number = name.find_first_of("0123456789");
+    if (first_number == std::string::npos || name.find(number) != first_number - 1) continue;
+    if (name.find("attn") != std::string::npos) continue;
+    fail_in<ArgumentError>(file, "expected an adapter that is merged into the model, got {}", name);
+  }
+}
+
 Description describe_folder(const fs::path& folder, std::optional<int> layer) {
   std::error_code error;
   if (!fs::is_directory(folder, error)) {
@@ -18,13 +40,15 @@ Description describe_folder(const fs::path& folder, std::optional<int> layer) {
   }
   const Config config(folder / "config.json");
   Description description = describe(config, layer);
-  description.quantisation = read_quantisation(config);
+  description.quantisation = read_quantisation(config, description);
+  require_usual_file_names(config);
+  require_no_adapter(folder, description.layer);
   return description;
 }
 
-LayerSpec checked_shapes(const fs::path& folder, const Block& block, const Store& store) {
+LayerSpec checked_shapes(const fs::path& folder, const Block& block) {
   LayerSpec shapes = block.read(std::nullopt);
-  for (const std::string& prefix : block.prefixes()) store.require_all_taken(prefix);
+  block.require_all_read();
   try {
     validate(shapes);
   } catch (const ArgumentError& error) {
@@ -41,7 +65,7 @@ LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
   return {.family = std::string(description.family.model_types.front()),
           .layer = description.layer,
           .is_latent = description.latent_width != 0,
-          .shapes = checked_shapes(folder, Block(description, store), store)};
+          .shapes = checked_shapes(folder, Block(description, store))};
 }
 
 LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank) {
@@ -49,7 +73,7 @@ LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device de
   Store store(folder);
   const Block block(description, store);
   // Finds any fault before gigabytes are copied.
-  checked_shapes(folder, block, store);
+  checked_shapes(folder, block);
   return block.read(device, rank);
 }
 

@@ -65,11 +65,12 @@ struct Kind<std::string> {
   static bool holds(const json& value) { return value.is_string(); }
 };
 
-template <>
-struct Kind<std::vector<int>> {
-  static constexpr const char* kName = "a list of whole numbers";
+template <typename T>
+struct Kind<std::vector<T>> {
+  static constexpr const char* kName =
+      std::is_same_v<T, int> ? "a list of whole numbers" : "a list of strings";
   static bool holds(const json& value) {
-    return value.is_array() && std::all_of(value.begin(), value.end(), Kind<int>::holds);
+    return value.is_array() && std::all_of(value.begin(), value.end(), Kind<T>::holds);
   }
 };
 
@@ -83,10 +84,50 @@ Config::Config(std::filesystem::path name, std::string_view text)
 
 const json* Config::lookup(std::string_view key) const {
   if (key.empty()) return nullptr;
+  if (overrides_ != nullptr && child(*overrides_, key.substr(0, key.find('.'))) != nullptr) {
+    return descend(*overrides_, key);
+  }
   const json* const inner = descend(*root_, fmt::format("text_config.{}", key));
   if (inner != nullptr && !inner->is_null()) return inner;
   const json* const outer = descend(*root_, key);
   return outer != nullptr ? outer : inner;
+}
+
+Config Config::part(const json& value, std::string_view key) const {
+  Config part = *this;
+  part.root_ = {root_, &value};
+  part.overrides_ = nullptr;
+  part.prefix_ = fmt::format("{}{}.", prefix_, key);
+  return part;
+}
+
+Config Config::of_layer(int layer) const {
+  Config config = *this;
+  const json* const layers = lookup("per_layer_config");
+  if (layers == nullptr || !layers->is_object()) return config;
+  for (const auto& [number, overrides] : layers->items()) {
+    // Transformers pads the numbers with zeros.
+    if (number == fmt::format("{:0{}}", layer, number.size())) config.overrides_ = &overrides;
+  }
+  return config;
+}
+
+std::optional<Config> Config::section(std::string_view key) const {
+  for (const json* const value : {descend(*root_, key), lookup(key)}) {
+    if (value != nullptr && !value->empty()) return part(*value, key);
+  }
+  return std::nullopt;
+}
+
+std::vector<Config> Config::entries(std::string_view key) const {
+  if (!has(key)) return {};
+  if (!lookup(key)->is_structured()) refuse(key, "an object or a list");
+  std::vector<Config> entries;
+  for (const auto& [name, value] : lookup(key)->items()) {
+    if (!value.is_object()) refuse(fmt::format("{}.{}", key, name), "an object");
+    entries.push_back(part(value, fmt::format("{}.{}", key, name)));
+  }
+  return entries;
 }
 
 bool Config::has(std::string_view key) const {
@@ -103,9 +144,10 @@ std::optional<int> Config::length(std::string_view key) const {
 }
 
 std::string_view Config::key_among(const Synonyms& synonyms) const {
-  const auto found = std::ranges::find_if(synonyms, [&](auto key) { return has(key); });
-  if (found != synonyms.end()) return *found;
-  return synonyms.empty() ? std::string_view() : synonyms.front();
+  if (synonyms.empty()) return {};
+  return std::ranges::max(synonyms, {}, [&](std::string_view key) {
+    return std::pair(has(key), lookup(key) != nullptr);
+  });
 }
 
 std::string Config::key_at(std::string_view key, int layer) const {
@@ -127,7 +169,7 @@ std::optional<T> Config::find(std::string_view key) const {
   const json* const value = lookup(key);
   if (value == nullptr || value->is_null()) return std::nullopt;
   if (!Kind<T>::holds(*value)) {
-    fail_in(path_, "{}: expected {}, got {}", key, Kind<T>::kName, excerpt(*value));
+    fail_in(path_, "{}{}: expected {}, got {}", prefix_, key, Kind<T>::kName, excerpt(*value));
   }
   return value->get<T>();
 }
@@ -137,6 +179,7 @@ template std::optional<float> Config::find(std::string_view) const;
 template std::optional<bool> Config::find(std::string_view) const;
 template std::optional<std::string> Config::find(std::string_view) const;
 template std::optional<std::vector<int>> Config::find(std::string_view) const;
+template std::optional<std::vector<std::string>> Config::find(std::string_view) const;
 
 int Config::size(const Synonyms& synonyms, std::optional<int> layer) const {
   for (const std::string_view synonym : synonyms) {
@@ -154,7 +197,7 @@ void Config::require_if_present(std::string_view key, std::string_view value) co
 
 void Config::refuse(std::string_view key, std::string_view expected) const {
   const json* const value = lookup(key);
-  fail_in<ArgumentError>(path_, "{}: expected {}, got {}", key, expected,
+  fail_in<ArgumentError>(path_, "{}{}: expected {}, got {}", prefix_, key, expected,
                          value == nullptr ? "none" : excerpt(*value));
 }
 

@@ -13,8 +13,8 @@ namespace moefuse::checkpoint {
 using Synonyms = std::vector<std::string_view>;
 
 // A model's config.json. A key is looked for under text_config and then at the top, and "a.b" is
-// the key or index b inside a. Values are read as int (from 0 up), float, bool, std::string or
-// std::vector<int>, and one of another type is an error.
+// the key or index b inside a. Values are read as int (from 0 up), float, bool, std::string or a
+// std::vector of int or std::string, and one of another type is an error.
 class Config {
  public:
   explicit Config(std::filesystem::path path);
@@ -22,6 +22,14 @@ class Config {
   Config(std::filesystem::path name, std::string_view text);
 
   const std::filesystem::path& path() const { return path_; }
+
+  // With the values that `per_layer_config` gives the layer in place of the model's.
+  Config of_layer(int layer) const;
+  // The value of `key` as a config of its own, unless it is absent, null or empty. As in
+  // Transformers, the one at the top hides that under text_config.
+  std::optional<Config> section(std::string_view key) const;
+  // The values in the object or list under `key`.
+  std::vector<Config> entries(std::string_view key) const;
 
   // Present, and not null.
   bool has(std::string_view key) const;
@@ -31,7 +39,7 @@ class Config {
   // Nothing unless the value is a list.
   std::optional<int> length(std::string_view key) const;
 
-  // The first of `synonyms` that is there, or else the first.
+  // The first of `synonyms` that has a value, or else the first that is null, or else the first.
   std::string_view key_among(const Synonyms& synonyms) const;
   // The key of a layer's own value, where `key` lists one for each layer, or else `key`.
   std::string key_at(std::string_view key, int layer) const;
@@ -59,9 +67,14 @@ class Config {
 
  private:
   const nlohmann::json* lookup(std::string_view key) const;
+  Config part(const nlohmann::json& value, std::string_view key) const;
 
   std::filesystem::path path_;
   std::shared_ptr<const nlohmann::json> root_;
+  // Inside `root_`, or null.
+  const nlohmann::json* overrides_ = nullptr;
+  // Where `root_` is in the file, as errors put it before a key.
+  std::string prefix_;
 };
 
 }  // namespace moefuse::checkpoint

@@ -124,11 +124,12 @@ void check_widths(const Config& config, const Description& description) {
 
 }  // namespace
 
-Description describe(const Config& config, std::optional<int> layer) {
-  const Family& family = find_family(config);
-  check_options(config, family);
+Description describe(const Config& model, std::optional<int> layer) {
+  const Family& family = find_family(model);
   const Keys& keys = family.keys;
-  const int index = choose_layer(config, family, layer);
+  const int index = choose_layer(model, family, layer);
+  const Config config = model.of_layer(index);
+  check_options(config, family);
   const std::int64_t width = config.size(keys.expert_width);
   const std::string_view shared_clamp = keys.shared_clamp.empty() ? keys.clamp : keys.shared_clamp;
   Description description{.family = family,

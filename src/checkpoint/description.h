@@ -37,6 +37,6 @@ struct Description {
 };
 
 // Without `layer`, the first MoE layer. Refuses by name whatever is not implemented.
-Description describe(const Config& config, std::optional<int> layer);
+Description describe(const Config& model, std::optional<int> layer);
 
 }  // namespace moefuse::checkpoint

@@ -14,7 +14,8 @@ namespace moefuse::checkpoint {
 
 struct Description;
 
-// Keys of config.json. An empty one is an option that the family does not read.
+// Keys of config.json. An empty one is an option that the family does not read. Where a file has
+// two synonyms, the first is the one that Transformers obeys.
 struct Keys {
   Synonyms num_layers = {"num_hidden_layers"};
   Synonyms num_experts = {"n_routed_experts", "num_local_experts", "num_experts",

@@ -124,8 +124,12 @@ Matrix take_matrix(Store& store, const Quantisation& quantisation, const std::st
   return matrix;
 }
 
+bool can_be_mapped(const std::vector<Matrix>& parts) {
+  return parts.size() == 1 && parts.front().values.offset % size_of(parts.front().dtype) == 0;
+}
+
 Projection load_projection(const std::vector<Matrix>& parts, const Dims& shape,
-                           std::optional<Device> device) {
+                           std::optional<Device> device, bool mapped) {
   const Matrix& first = parts.front();
   const std::int64_t columns = shape[2] / values_per_element(first.dtype);
   Stack stack{.dtype = first.dtype,
@@ -139,7 +143,7 @@ Projection load_projection(const std::vector<Matrix>& parts, const Dims& shape,
     }
     stack.parts.push_back(part.values);
   }
-  const Tensor weights = stack.load(device);
+  const Tensor weights = mapped ? stack.map() : stack.load(device);
   if (!first.scales) return {first.transposed ? weights.transposed() : weights};
   return {weights, load_scales(parts, shape[0], device)};
 }

@@ -42,8 +42,12 @@ struct Projection {
   std::optional<Tensor> scales = {};
 };
 
-// Joins `parts`, in order, into [E, out, in]. Without a device, it gives shapes alone.
+// Whether the CPU could use the values where they lie in their file.
+bool can_be_mapped(const std::vector<Matrix>& parts);
+
+// Joins `parts`, in order, into [E, out, in]. Without a device, it gives shapes alone. With
+// `mapped`, the values stay in their file. Scales are always copied.
 Projection load_projection(const std::vector<Matrix>& parts, const Dims& shape,
-                           std::optional<Device> device);
+                           std::optional<Device> device, bool mapped);
 
 }  // namespace moefuse::checkpoint

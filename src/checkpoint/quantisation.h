@@ -10,6 +10,8 @@
 
 namespace moefuse::checkpoint {
 
+struct Description;
+
 struct Quantisation {
   // The FP8 weights that share a scale. A side of 0 is the whole axis.
   ScaleBlock fp8_block = {kScaleBlock, kScaleBlock};
@@ -20,6 +22,9 @@ struct Quantisation {
 };
 
 // Refuses by name the methods and options that are not implemented.
-Quantisation read_quantisation(const Config& config);
+Quantisation read_quantisation(const Config& config, const Description& description);
+
+// The block of FP8 weights that `key` gives as [rows, columns].
+ScaleBlock read_scale_block(const Config& config, std::string_view key);
 
 }  // namespace moefuse::checkpoint

@@ -59,13 +59,6 @@ Tensor Stack::load(std::optional<Device> device) const {
     return tensor;
   }
 
-  if (*device == Device::cpu() && parts.size() == 1 && parts[0].offset % size_of(dtype) == 0) {
-    const std::shared_ptr<void> mapping = parts[0].map();
-    Tensor tensor = Tensor::view(mapping.get(), dtype, shape);
-    tensor.owner = mapping;
-    return tensor;
-  }
-
   // One part is mapped at a time, so the host never holds the layer twice.
   Tensor tensor = allocate_weights(dtype, shape, *device);
   std::int64_t offset = 0;
@@ -73,6 +66,13 @@ Tensor Stack::load(std::optional<Device> device) const {
     copy_bytes(part.map().get(), part.bytes, tensor, offset);
     offset += part.bytes;
   }
+  return tensor;
+}
+
+Tensor Stack::map() const {
+  const std::shared_ptr<void> mapping = parts.front().map();
+  Tensor tensor = Tensor::view(mapping.get(), dtype, shape);
+  tensor.owner = mapping;
   return tensor;
 }
 

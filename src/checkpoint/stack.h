@@ -15,8 +15,11 @@ struct Stack {
   // Of `dtype`. For F32, they may also be F16, BF16 or E8M0, which are widened.
   std::vector<StoredTensor> parts = {};
 
-  // Without a device, the shape alone. On the CPU, a single part is mapped and not copied.
+  // A copy, or without a device the shape alone.
   Tensor load(std::optional<Device> device) const;
+  // The file's own pages, which change when it is overwritten. There is one part, and it is
+  // aligned.
+  Tensor map() const;
 };
 
 }  // namespace moefuse::checkpoint

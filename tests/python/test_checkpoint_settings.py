@@ -1,0 +1,164 @@
+"""What else a folder can say about a layer's maths is obeyed as in Transformers, or refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import moefuse
+from small_models import build, probe_inputs
+from test_families import assert_loads
+from test_published_formats import publish, reference_in
+
+
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v4:table", "step3p7"])
+def test_a_layer_whose_experts_were_copied_outlives_its_file(tmp_path, name):
+    build(name).save_pretrained(tmp_path)
+    layer, (x, token_ids) = moefuse.Layer.from_pretrained(tmp_path, layer=1), probe_inputs()
+    extras = {"token_ids": token_ids} if "table" in name else {}
+    before = layer(x, **extras)
+    (tmp_path / "other").write_bytes(bytes((tmp_path / "model.safetensors").stat().st_size))
+    shutil.copyfile(tmp_path / "other", tmp_path / "model.safetensors")
+    assert torch.equal(layer(x, **extras), before)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ernie4_5_moe", {"num_experts_per_tok": 2}),
+        ("hunyuan_v1_moe", {"num_experts_per_tok": 2}),
+        ("longcat_flash", {"num_experts_per_tok": 2}),
+        ("kimi_linear", {"num_experts_per_tok": 2, "norm_topk_prob": False}),
+        ("step3p7", {"moe_top_k": 2}),
+    ],
+)
+def test_the_setting_that_transformers_obeys_wins(tmp_path, name, settings):
+    build(name).save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.get("text_config", config).update(settings))
+    assert_loads(tmp_path, reference_in(tmp_path, name), torch.float32)
+
+
+def test_a_layer_may_have_settings_of_its_own(tmp_path):
+    build("qwen3_moe").save_pretrained(tmp_path)
+    overrides = {"01": {"num_experts_per_tok": 5, "norm_topk_prob": False}}
+    edit_config(tmp_path, lambda config: config.update(per_layer_config=overrides))
+    assert_loads(tmp_path, build("qwen3_moe", **overrides["01"]), torch.float32)
+    ids, _ = moefuse.Layer.from_pretrained(tmp_path, layer=0).route(probe_inputs()[0])
+    assert ids.shape[-1] == 3
+
+
+def test_a_shared_expert_beside_the_block_is_never_dropped(tmp_path):
+    build("granitemoehybrid", shared_intermediate_size=1024).save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.pop("shared_intermediate_size"))
+    with pytest.raises(OSError, match=r"shared_mlp\.input_linear\.weight is in the MoE block"):
+        moefuse.Layer.from_pretrained(tmp_path)
+
+
+def test_weights_under_another_name_are_refused(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(transformers_weights="tuned.safetensors"))
+    with pytest.raises(ValueError, match=r'transformers_weights: .* got "tuned.safetensors"'):
+        moefuse.Layer.from_pretrained(tmp_path)
+
+
+def test_an_adapter_beside_the_model_is_refused_if_it_touches_the_block(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    modules = ["0.self_attn.q_proj", "1.mlp.experts"]
+    names = [f"base_model.model.model.layers.{module}.lora_A.weight" for module in modules]
+    save_file({name: torch.ones(1) for name in names}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    moefuse.Layer.from_pretrained(tmp_path, layer=0)
+    with pytest.raises(ValueError, match=r"adapter_model.safetensors: .*1\.mlp\.experts\.lora_A"):
+        moefuse.Layer.from_pretrained(tmp_path, layer=1)
+
+
+FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+WEIGHTS = FP8 | {"strategy": "channel", "dynamic": False}
+INPUTS = FP8 | {"strategy": "token", "dynamic": True}
+ATTENTION = r"re:model\.layers\.(0|1)\.self_attn\.(q|k)_proj$"
+
+
+def transform(location, target="Linear"):
+    use = {"targets": [target], "location": location, "inverse": False, "ignore": []}
+    return {"transform_config": {"config_groups": {"R1.a": {"type": "hadamard", "apply": [use]}}}}
+
+
+def second_group(target="re:.*experts.*", **changes):
+    group = {"targets": ["Linear"], "weights": WEIGHTS, "input_activations": INPUTS}
+    return {"config_groups": {"group_0": group, "other": group | {"targets": [target]} | changes}}
+
+
+@pytest.fixture(scope="module")
+def compressed_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compressed")
+    return folder, publish(folder, "fp8-channels")
+
+
+def with_options(folder, copy, options):
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    edit_config(copy, lambda config: config["quantization_config"].update(options))
+    return copy
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"transform_config": {}, "sparsity_config": {}, "moe_sparsity_config": None},
+        transform("weight_input"),
+        transform("q_attn", "re:.*"),
+        transform("input", ATTENTION),
+        second_group(),
+        second_group(ATTENTION, weights=WEIGHTS | {"strategy": "tensor"}, output_activations=FP8),
+        {"moe_sparsity_config": {"method": "prune", "num_experts": [12, 12]}},
+    ],
+)
+def test_what_leaves_the_layer_as_it_is_loads(compressed_model, tmp_path, options):
+    folder, reference = compressed_model
+    assert_loads(with_options(folder, tmp_path, options), reference, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (transform("input"), r'transform_config.config_groups.R1.a.apply.0.location: .* "input"'),
+        (transform("output", "re:.*(attn|down_proj)"), 'location: .* got "output"'),
+        (transform("input", "re:.*attn.*|.*mlp.*"), 'location: .* got "input"'),
+        (transform("input", "re:(?!.*attn).*"), 'location: .* got "input"'),
+        ({"transform_config": {"rotate": True}}, "transform_config.config_groups: expected"),
+        (second_group(output_activations=INPUTS), "other.output_activations: expected null"),
+        (second_group(input_activations=INPUTS | {"type": "int"}), 'activations.type: .* "int"'),
+        (second_group(input_activations=INPUTS | {"num_bits": 4}), "activations.num_bits: .* 4"),
+        (second_group(input_activations=INPUTS | {"dynamic": False}), "activations.dynamic: "),
+        (second_group(weights=WEIGHTS | {"dynamic": True}), "weights.dynamic: expected false"),
+        (second_group(weights=WEIGHTS | {"type": "int"}), "weights.type: expected float"),
+        (second_group(weights=WEIGHTS | {"actorder": "group"}), 'actorder: .* got "group"'),
+        (second_group(weights=WEIGHTS | {"strategy": "tensor"}), "other.weights: expected the"),
+        ({"config_groups": {"MXFP4": ["Linear"]}}, "config_groups.MXFP4: expected an object"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format: "),
+        ({"moe_sparsity_config": {"num_experts": [7, 7]}}, "num_experts.0: expected 12, got 7"),
+        ({"quant_method": "fp8", "scale_fmt": "e4m3"}, "scale_fmt: expected float or ue8m0"),
+    ],
+)
+def test_what_changes_the_maths_is_refused_by_name(compressed_model, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        moefuse.Layer.from_pretrained(with_options(compressed_model[0], tmp_path, options))
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_the_outer_settings_hide_those_of_the_text_model(compressed_model, tmp_path, key):
+    def wrap(config):
+        options = config.pop("quantization_config")
+        config[key] = options | transform("input")
+        config["text_config"] = {key: options | {"transform_config": {}}}
+
+    edit_config(with_options(compressed_model[0], tmp_path, {}), wrap)
+    with pytest.raises(ValueError, match=f"{key}.transform_config"):
+        moefuse.Layer.from_pretrained(tmp_path)
