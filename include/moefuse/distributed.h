@@ -21,6 +21,9 @@ namespace moefuse {
 namespace detail {
 class PeerRunner;
 }
+namespace distributed {
+class Wire;
+}
 
 struct Rank {
   int index = 0;
@@ -42,6 +45,9 @@ LayerSpec load_shard(const std::filesystem::path& folder, Rank rank,
 
 /// The host's transport, such as NCCL or Gloo. Its work is ordered with the call's stream, and it
 /// throws if a rank does not answer in time.
+///
+/// After a call has failed part of the way, the ranks' exchanges no longer pair up, and every later
+/// use of this object throws `DeviceError`. So the layers of one group should share one.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -52,6 +58,10 @@ class Collectives {
   /// Both buffers came from `allocate`. Each is one run of bytes for every rank, in order of rank.
   virtual void all_to_all(const void* send, std::span<const std::int64_t> send_bytes, void* receive,
                           std::span<const std::int64_t> receive_bytes) = 0;
+
+ private:
+  friend class distributed::Wire;
+  bool has_unfinished_call_ = false;
 };
 
 /// Throws `ArgumentError` on every rank unless their shards are parts of one layer, and they pass
@@ -71,6 +81,8 @@ class CollectiveLayer {
   /// Involves no other rank.
   void route(const Tensor& x, const Choice& choice, Stream stream = {},
              const Extras& extras = {}) const;
+  /// Throws if a call on these collectives has failed part of the way.
+  void check() const;
 
   const LayerSpec& spec() const;
 

@@ -44,4 +44,5 @@ def join(shard: Members, group: Any, max_tokens: int | None, timeout: float) -> 
         layer: Members = SymmetricBuffer.fitting(shard, transport, max_tokens).bind(shard)
         return layer
     members = transport.guarded(shard)("on_collectives", *transport.arguments())
-    return lambda name: transport.guarded(members(name)) if name == "call" else members(name)
+    own = {"call": transport.guarded(members("call"), members("check")), "check": transport.check}
+    return lambda name: own[name] if name in own else members(name)

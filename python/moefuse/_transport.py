@@ -7,6 +7,14 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+import tvm_ffi
+
+# Ctrl-C can strike as a callback starts, before its own `try`.
+tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
+
+# The groups on which a call failed part of the way, each with that failure. Their ranks' exchanges
+# no longer pair up, whichever layer makes the next one.
+_out_of_step: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
 
 
 class Transport:
@@ -24,16 +32,33 @@ class Transport:
         stream = torch.cuda.current_stream(self.device).cuda_stream if on_gpu else 0
         return self._remembering(self._allocate), self._remembering(self._all_to_all), stream
 
-    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of the library that may call back, with the callbacks' own exceptions."""
+    def check(self) -> None:
+        if self.group in _out_of_step:
+            raise RuntimeError(
+                f"an earlier call on rank {self.group.rank()} did not finish, so the ranks are out "
+                "of step; make a new group, and new layers on it. That call raised "
+                + _out_of_step[self.group]
+            )
+
+    def guarded(
+        self, function: Callable[..., Any], check: Callable[[], None] = lambda: None
+    ) -> Callable[..., Any]:
+        """A function of the library that may call back, with the callbacks' own exceptions.
+
+        `check` raises RuntimeError if the library has left a call unfinished.
+        """
 
         def call(*arguments: Any) -> Any:
+            self.check()
             try:
                 return function(*arguments)
-            except RuntimeError:
-                if self._failure is None:
+            except BaseException as error:
+                failure = self._failure if isinstance(error, RuntimeError) else None
+                if self._failure is not None or _raises(check):
+                    _out_of_step[self.group] = repr(failure or error)
+                if failure is None:
                     raise
-                raise self._failure from None
+                raise failure from None
             finally:
                 self._buffers.clear()
                 self._failure = None
@@ -49,8 +74,9 @@ class Transport:
             try:
                 return callback(*arguments)
             except BaseException as failure:
+                # Raising would run tvm-ffi's Python code, which loses a pending Ctrl-C.
                 self._failure = failure
-                raise RuntimeError from None
+                return -1
 
         return call
 
@@ -66,6 +92,14 @@ class Transport:
         buffers = self._buffers[receive][: sum(received)], self._buffers[send][: sum(sent)]
         self.group.alltoall_base(*buffers, received, sent, options).wait(options.timeout)
         return 0
+
+
+def _raises(check: Callable[[], None]) -> bool:
+    try:
+        check()
+    except RuntimeError:
+        return True
+    return False
 
 
 class SymmetricBuffer:

@@ -1,6 +1,7 @@
 #include "function.h"
 
 #include <exception>
+#include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -32,16 +33,26 @@ void set_raised(std::string_view kind, std::string_view message) noexcept {
   TVMFFIObjectDecRef(error);
 }
 
+std::string copy_of(const TVMFFIByteArray& text) { return {text.data, text.size}; }
+
+// An error of tvm-ffi's, or of a callback's, on its way back to Python.
+struct ForeignError : std::runtime_error {
+  explicit ForeignError(const TVMFFIErrorCell& error)
+      : std::runtime_error(copy_of(error.message)), kind(copy_of(error.kind)) {}
+
+  std::string kind;
+};
+
 }  // namespace
 
 void check(int status) {
   if (status == 0) return;
   TVMFFIObjectHandle error = nullptr;
   TVMFFIErrorMoveFromRaised(&error);
-  const TVMFFIByteArray text = TVMFFIErrorGetCellPtr(error)->message;
-  const std::string message(text.data, text.size);
-  TVMFFIObjectDecRef(error);
-  throw std::runtime_error(message);
+  // tvm-ffi runs Python code to store a callback's exception, and a signal can cut that short.
+  if (error == nullptr) throw std::runtime_error("a callback was interrupted");
+  const std::unique_ptr<void, int (*)(void*)> owner(error, TVMFFIObjectDecRef);
+  throw ForeignError(*TVMFFIErrorGetCellPtr(error));
 }
 
 TVMFFIAny make_integer(std::int64_t value) {
@@ -72,6 +83,8 @@ int raise_in_python() noexcept {
     set_raised("ValueError", error.what());
   } catch (const FileError& error) {
     set_raised("OSError", error.what());
+  } catch (const ForeignError& error) {
+    set_raised(error.kind, error.what());
   } catch (const std::bad_alloc&) {
     set_raised("MemoryError", kOutOfMemory);
   } catch (const std::exception& error) {

@@ -20,7 +20,8 @@ void* read_address(Arguments& arguments, std::string_view name) {
   return std::bit_cast<void*>(arguments.long_integer(name));
 }
 
-// Only integers cross. Python keeps what it has allocated until the call is over.
+// Only integers cross, and -1 for a failure. Python keeps what it has allocated until the call is
+// over.
 class PythonCollectives final : public Collectives {
  public:
   PythonCollectives(Rank rank, Arguments& arguments)
@@ -51,6 +52,7 @@ class PythonCollectives final : public Collectives {
     TVMFFIAny result{};
     check(TVMFFIFunctionCall(function.get(), values.data(), static_cast<int>(values.size()),
                              &result));
+    if (result.v_int64 < 0) fail<DeviceError>("the transport failed");
     return result.v_int64;
   }
 

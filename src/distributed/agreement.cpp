@@ -1,7 +1,10 @@
 // Ranks compare their specs as text, a line for each field.
+#include "distributed/agreement.h"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <atomic>
 #include <cstring>
 #include <sstream>
 #include <string>
@@ -75,16 +78,19 @@ class Description {
 
 }  // namespace
 
-void require_agreement(const LayerSpec& shard, std::string_view settings, Collectives& collectives,
-                       Stream stream) {
+std::int32_t distributed::agree(const LayerSpec& shard, std::string_view settings,
+                                Collectives& collectives, Stream stream) {
+  static std::atomic<std::uint32_t> layers_so_far = 0;
   const std::string text = Description(shard, settings).text();
   std::vector<std::int32_t> words(kMostWords);
-  if (text.size() >= kMostWords * sizeof(words[0])) {
+  if (text.size() >= (kMostWords - 1) * sizeof(words[0])) {
     fail("settings: expected a few words, got {} characters", settings.size());
   }
   std::memcpy(words.data(), text.data(), text.size());
-  const distributed::Wire wire(collectives, shard.experts.gate_up.device, stream);
+  words.back() = static_cast<std::int32_t>(layers_so_far++ % (1U << kLayerNumberBits));
+  const Wire wire(collectives, shard.experts.gate_up.device, stream);
   const std::vector<std::int32_t> all = wire.gather_from_all(words);
+  wire.finish();
 
   for (int rank = 1; rank < wire.rank().count; ++rank) {
     std::istringstream first(reinterpret_cast<const char*>(all.data()));
@@ -95,6 +101,12 @@ void require_agreement(const LayerSpec& shard, std::string_view settings, Collec
            theirs, rank);
     }
   }
+  return all[kMostWords - 1];
+}
+
+void require_agreement(const LayerSpec& shard, std::string_view settings, Collectives& collectives,
+                       Stream stream) {
+  distributed::agree(shard, settings, collectives, stream);
 }
 
 }  // namespace moefuse

@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "core/layout.h"
 #include "cuda/pieces.h"
+#include "distributed/agreement.h"
 #include "distributed/plan.h"
 #include "distributed/shard.h"
 #include "distributed/wire.h"
@@ -16,6 +17,7 @@ namespace moefuse {
 namespace {
 
 using distributed::Counts;
+using distributed::kLayerNumberBits;
 using distributed::Parcel;
 using distributed::Ticket;
 using distributed::Wire;
@@ -57,6 +59,7 @@ struct CollectiveLayer::Parts {
   Runner router = runner_for(router_spec, device());
   Runner experts = runner_for(without_identities(shard.experts), device());
   Runner shared = shard.shared ? runner_for(*shard.shared, device()) : nullptr;
+  std::int32_t number = 0;
 };
 
 class CollectiveLayer::Parts::Call {
@@ -84,9 +87,11 @@ class CollectiveLayer::Parts::Call {
     const std::int64_t slots = total(slots_sent_);
     const Tensor terms = wire_.empty(parts_.slot_dtype(), slots + 2 * tokens_, hidden_);
     wire_.exchange(replies, slots_received_, terms, slots_sent_);
-    if (tokens_ == 0) return;
-    if (spec_.shared) run_shared(terms.slice(0, slots, slots + tokens_));
-    combine(terms, slots, out);
+    if (tokens_ > 0) {
+      if (spec_.shared) run_shared(terms.slice(0, slots, slots + tokens_));
+      combine(terms, slots, out);
+    }
+    wire_.finish();
   }
 
  private:
@@ -115,21 +120,32 @@ class CollectiveLayer::Parts::Call {
       tokens_sent_.push_back(mine.emplace_back(parcel.tokens.size()));
       slots_sent_.push_back(mine.emplace_back(parcel.slots.size()));
     }
-    mine.push_back(static_cast<std::int32_t>(x_.dtype));
+    mine.push_back(static_cast<std::int32_t>(x_.dtype) << kLayerNumberBits | parts_.number);
     const std::vector<std::int32_t> all = wire_.gather_from_all(mine);
 
     const auto [me, ranks] = wire_.rank();
     first_rows_.resize(ranks);
     for (int from = 0; from < ranks; ++from) {
       const auto theirs = std::span(all).subspan(from * mine.size(), mine.size());
-      if (theirs.back() != mine.back()) {
-        fail("x: expected one dtype on all ranks, got {} on rank {} and {} on rank {}",
-             to_string(x_.dtype), me, to_string(static_cast<DType>(theirs.back())), from);
-      }
+      if (theirs.back() != mine.back()) refuse_other_call(from, theirs.back());
       tokens_received_.push_back(theirs[2 * me]);
       slots_received_.push_back(theirs[2 * me + 1]);
       for (int to = 0; from < me && to < ranks; ++to) first_rows_[to] += theirs[2 * to];
     }
+  }
+
+  // Every rank sees a difference, and stops here.
+  [[noreturn]] void refuse_other_call(int other, std::int32_t dtype_and_layer) const {
+    const int me = wire_.rank().index;
+    // After a mix-up of layers, nobody knows which call comes next on the other ranks.
+    if (dtype_and_layer % (1 << kLayerNumberBits) != parts_.number) {
+      fail<DeviceError>("expected all ranks in one layer, got rank {} in another than rank {}",
+                        other, me);
+    }
+    wire_.finish();
+    fail("x: expected one dtype on all ranks, got {} on rank {} and {} on rank {}",
+         to_string(x_.dtype), me,
+         to_string(static_cast<DType>(dtype_and_layer >> kLayerNumberBits)), other);
   }
 
   Tensor exchange_tickets() const {
@@ -279,13 +295,14 @@ class CollectiveLayer::Parts::Call {
 };
 
 CollectiveLayer::CollectiveLayer(LayerSpec shard, std::shared_ptr<Collectives> collectives,
-                                 Stream stream)
-    : parts_(std::make_shared<Parts>(Parts{std::move(shard), std::move(collectives)})) {
+                                 Stream stream) {
+  const auto parts = std::make_shared<Parts>(Parts{std::move(shard), std::move(collectives)});
+  parts_ = parts;
   parts_->router->warm(DType::kBF16);
   parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16);
   if (parts_->shared) parts_->shared->warm(DType::kBF16);
   if (parts_->is_on_gpu()) cuda::warm_pieces(parts_->device().index);
-  require_agreement(spec(), "collectives", *parts_->collectives, stream);
+  parts->number = distributed::agree(spec(), "collectives", *parts_->collectives, stream);
 }
 
 void CollectiveLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,
@@ -302,6 +319,8 @@ void CollectiveLayer::route(const Tensor& x, const Choice& choice, Stream stream
   validate_router_call(parts_->router_spec, x, choice, extras);
   if (x.shape[0] > 0) parts_->router->run_router(x, choice, stream, extras);
 }
+
+void CollectiveLayer::check() const { Wire::require_in_step(*parts_->collectives); }
 
 const LayerSpec& CollectiveLayer::spec() const { return parts_->shard; }
 

@@ -2,7 +2,23 @@
 
 #include <algorithm>
 
+#include "core/fail.h"
+
 namespace moefuse::distributed {
+
+Wire::Wire(Collectives& collectives, Device device, Stream stream)
+    : collectives_(collectives), device_(device), stream_(stream) {
+  require_in_step(collectives);
+  collectives.has_unfinished_call_ = true;
+}
+
+void Wire::require_in_step(const Collectives& collectives) {
+  if (!collectives.has_unfinished_call_) return;
+  fail<DeviceError>(
+      "an earlier call on rank {} did not finish, so the ranks are out of step; make a new group, "
+      "and new layers on it",
+      collectives.rank().index);
+}
 
 Tensor Wire::empty(DType dtype, std::int64_t rows, std::int64_t columns) const {
   // Never nothing, so that every buffer has an address of its own.

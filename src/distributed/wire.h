@@ -12,11 +12,16 @@ namespace moefuse::distributed {
 // One for each rank.
 using Counts = std::vector<std::int64_t>;
 
-// All its tensors are packed matrices on one device.
+// One call's use of the transport. All its tensors are packed matrices on one device.
+//
+// A call that never gets to `finish` has left its peers in an exchange that this rank will not
+// make. They would take the next call's for it, so no further `Wire` can be made.
 class Wire {
  public:
-  Wire(Collectives& collectives, Device device, Stream stream)
-      : collectives_(collectives), device_(device), stream_(stream) {}
+  Wire(Collectives& collectives, Device device, Stream stream);
+  static void require_in_step(const Collectives& collectives);
+  // For a point at which every rank stops, be it with an error.
+  void finish() const { collectives_.has_unfinished_call_ = false; }
 
   Rank rank() const { return collectives_.rank(); }
   Tensor empty(DType dtype, std::int64_t rows, std::int64_t columns) const;

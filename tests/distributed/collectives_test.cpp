@@ -38,6 +38,7 @@ class ThreadCollectives final : public Collectives {
   Rank rank() const override { return rank_; }
 
   std::shared_ptr<void> allocate(std::int64_t bytes) override {
+    if (--allocations_left == 0) throw std::bad_alloc();
     const Tensor memory = poisoned(kByte, {bytes}, device_);
     return {memory.owner, memory.data};
   }
@@ -56,6 +57,7 @@ class ThreadCollectives final : public Collectives {
   }
 
   std::int64_t bytes_sent = 0;
+  int allocations_left = 0;
 
  private:
   static constexpr DType kByte = DType::kF8E4M3;
@@ -124,6 +126,31 @@ TEST_P(CollectivesTest, SendATokenOnceToARankInItsNarrowestForm) {
     const std::int64_t row = backend().is_gpu() ? kSpreadHidden + 16 : 2 * kSpreadHidden;
     EXPECT_EQ(collectives->bytes_sent, kTokens * (row + 3 * 12) + 2 * 5 * 4);
   });
+}
+
+TEST_P(CollectivesTest, RefuseEveryCallAfterOneThatFailedAnywhere) {
+  const LayerSpec whole = plain_layer().to(backend().device);
+  const Tensor x = random_input(3, kSpreadHidden, DType::kBF16).to(backend().device);
+  const Tensor out = poisoned(x.dtype, x.shape, x.device);
+  const auto is_out_of_step = ThrowsMessage<DeviceError>(HasSubstr("out of step"));
+  int failures = 0;
+  for (bool fits = false; !fits;) {
+    Board board(1);
+    const auto collectives = std::make_shared<ThreadCollectives>(board, Rank{}, x.device);
+    const CollectiveLayer first(whole, collectives);
+    const CollectiveLayer second(whole, collectives);
+    collectives->allocations_left = failures + 1;
+    try {
+      first(x, out);
+      fits = true;
+    } catch (const std::bad_alloc&) {
+      ++failures;
+      EXPECT_THAT([&] { first(x, out); }, is_out_of_step);
+      EXPECT_THAT([&] { second(x, out); }, is_out_of_step);
+      EXPECT_THAT([&] { second.check(); }, is_out_of_step);
+    }
+  }
+  EXPECT_GT(failures, 10);
 }
 
 TEST(Agreement, EveryRankHearsOfADifference) {

@@ -1,8 +1,11 @@
 """Layers over Gloo, with a process for each rank."""
 
+import functools
+import itertools
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -15,6 +18,8 @@ from small_layer import H, randn, tokens
 EXPERTS, TOP_K, WIDTH = 11, 3, 64
 ROUTING = moefuse.Routing(EXPERTS, TOP_K, score="sigmoid", normalize=True)
 PATIENCE_SECONDS = 120
+# How long a rank waits for one that has failed.
+PEER_SECONDS = 2
 
 
 def make_layer(group=None, routing=ROUTING, **options):
@@ -133,6 +138,77 @@ def one_rank_never_arrives(group, rank, flag):
 
 def test_a_rank_that_never_arrives_is_an_error(tmp_path):
     assert exit_codes(tmp_path, 2, [one_rank_never_arrives], tmp_path / "failed") == [0, 0]
+
+
+def fail_once(name, call, failure):
+    """Runs `failure` before that call of a method of the transport."""
+    from moefuse._transport import Transport
+
+    method, calls = getattr(Transport, name), itertools.count(1)
+
+    def failing(*arguments):
+        if armed and next(calls) == call:
+            failure()
+        return method(*arguments)
+
+    armed = []
+    setattr(Transport, name, failing)
+    return lambda: armed.append(True)
+
+
+def assert_all_raise(group, layers):
+    calls = [functools.partial(layer, tokens(30)) for layer in layers]
+    for call in [*calls, *(layer.check for layer in layers), lambda: make_layer(group)]:
+        with pytest.raises(RuntimeError, match="the ranks are out of step"):
+            call()
+
+
+def one_rank_runs_out_of_memory(world, rank):
+    def run_out():
+        raise MemoryError
+
+    # Before the first exchange, and before the second, third and fourth.
+    for allocation in (1, 9, 12, 14):
+        group = dist.new_group()
+        arm = fail_once("_allocate", allocation, run_out)
+        layers = [make_layer(group, timeout=PEER_SECONDS) for _ in range(2)]
+        if rank == 0:
+            arm()
+        with pytest.raises(MemoryError if rank == 0 else RuntimeError):
+            layers[0](tokens(30))
+        assert_all_raise(group, layers)
+        dist.barrier(world)
+    assert torch.equal(make_layer(world)(tokens(3)), make_layer()(tokens(3)))
+
+
+def one_rank_leaves_out_a_layer(world, rank):
+    group = dist.new_group()
+    layers = [make_layer(group) for _ in range(2)]
+    if rank == 0:
+        with pytest.raises(ValueError, match="x: expected"):
+            layers[0](tokens(30)[:, :8])
+    with pytest.raises(RuntimeError, match="expected all ranks in one layer"):
+        layers[1 - rank](tokens(30))
+    assert_all_raise(group, layers)
+
+
+def ctrl_c_while_waiting(world, rank):
+    group = dist.new_group()
+    interrupt = threading.Timer(PEER_SECONDS / 4, os.kill, (os.getpid(), signal.SIGINT))
+    arm = fail_once("_all_to_all", 1, interrupt.start)
+    layer = make_layer(group, timeout=PEER_SECONDS)
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        arm()
+        with pytest.raises(KeyboardInterrupt):
+            layer(tokens(1))
+        assert_all_raise(group, [layer])
+    dist.barrier(world)
+
+
+def test_after_a_failure_within_a_call_every_later_call_raises(tmp_path):
+    scenarios = [one_rank_runs_out_of_memory, one_rank_leaves_out_a_layer, ctrl_c_while_waiting]
+    assert exit_codes(tmp_path, 2, scenarios) == [0, 0]
 
 
 def loads_its_own_experts(group, rank, folders):
