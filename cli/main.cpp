@@ -186,6 +186,9 @@ int main(int argc, char** argv) {
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   try {
     cli::parse_and_run(argc, argv);
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      return cli::report(cli::kFailure, "cannot write to standard output");
+    }
     return 0;
   } catch (const CLI::ParseError& error) {
     return cli::report(cli::kBadUsage, std::string(error.what()) + " (see --help)");

@@ -31,6 +31,10 @@ void warm(const Model& model, const std::string& input_dtype) {
     const Progress progress("compiling");
     binaries = cuda::compile(programs);
   });
+  for (const cuda::Binary& binary : binaries) {
+    if (binary.why_not_stored.empty()) continue;
+    fail<FileError>("the kernels compiled, but were not kept: {}", binary.why_not_stored);
+  }
 
   fmt::print("model   {}\ncache   {}\n", model.title(), cuda::cache_directory().string());
   for (std::size_t i = 0; i < programs.size(); ++i) {

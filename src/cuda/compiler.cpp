@@ -52,7 +52,7 @@ Binary Compiler::compile_one(const Program& program, const std::filesystem::path
   if (slot.binary) return *slot.binary;
 
   Binary built = nvrtc().build(program, headers_);
-  entry.write(built);
+  built.why_not_stored = entry.write(built);
   slot.binary = built;
   slot.binary->from_cache = true;
   return built;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <fstream>
 #include <random>
@@ -67,10 +68,14 @@ std::optional<Binary> CacheEntry::read() const {
                 .from_cache = true};
 }
 
-void CacheEntry::write(const Binary& binary) const {
-  if (file_.empty()) return;
+std::string CacheEntry::write(const Binary& binary) const {
+  if (file_.empty()) return "there is no cache folder: set MOEFUSE_CACHE_DIR or HOME";
+  const auto because_of = [this](const std::error_code& error) {
+    return fmt::format("cannot write to {}: {}", file_.parent_path().string(), error.message());
+  };
   std::error_code error;
   fs::create_directories(file_.parent_path(), error);
+  if (error) return because_of(error);
 
   // Not the process id, which containers that share a folder have in common.
   std::random_device random;
@@ -84,7 +89,10 @@ void CacheEntry::write(const Binary& binary) const {
 
   // No fsync: the checksum catches an entry that a power cut leaves incomplete.
   if (file) fs::rename(draft, file_, error);
-  if (!file || error) fs::remove(draft, error);
+  if (file && !error) return {};
+  std::string cause = because_of(file ? error : std::error_code(errno, std::generic_category()));
+  fs::remove(draft, error);
+  return cause;
 }
 
 }  // namespace moefuse::cuda

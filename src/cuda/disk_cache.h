@@ -18,8 +18,8 @@ class CacheEntry {
 
   // Nothing if the file is missing, cut short or damaged.
   std::optional<Binary> read() const;
-  // Readers see the old file or the whole new one. A failure is ignored: it costs only time.
-  void write(const Binary& binary) const;
+  // Readers see the old file or the whole new one. Returns the cause of a failure, or nothing.
+  std::string write(const Binary& binary) const;
 
  private:
   std::string key_;

@@ -23,6 +23,8 @@ struct Binary {
   // What NVRTC and ptxas printed, with registers and spills for each kernel. Cached too.
   std::string log;
   bool from_cache = false;
+  // Why the next process will have to compile it again. Empty if it is on disk.
+  std::string why_not_stored = {};
 };
 
 // Builds the programs side by side. Throws `DeviceError` if NVRTC is missing or rejects one.

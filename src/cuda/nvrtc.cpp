@@ -3,10 +3,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "core/fail.h"
+#include "cuda/driver.h"
 #include "cuda/environment.h"
 
 namespace moefuse::cuda {
@@ -14,6 +17,44 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Earlier releases make each wgmma wait for the one before it.
+constexpr std::pair kOldestRelease = {12, 4};
+
+std::pair<int, int> release_of(const SharedLibrary& library) {
+  std::pair<int, int> release;
+  rtc::Functions{library}.version(&release.first, &release.second);
+  return release;
+}
+
+// A driver cannot load the cubins of a later major version. Asking it starts no GPU.
+bool driver_is_for_cuda_12() {
+  const SharedLibrary library("libcuda.so.1");
+  int version = 0;
+  return library.is_loaded() &&
+         decltype(cu::Driver::get_version)(library).unchecked(&version) == 0 &&
+         version / 1000 == 12;
+}
+
+// Best first.
+std::vector<fs::path> candidates() {
+  // The empty folder leaves the search to the dynamic loader.
+  std::vector<fs::path> folders = {""};
+  if (const fs::path home = path_from_environment("CUDA_HOME"); !home.empty()) {
+    folders.insert(folders.end(), {home / "lib64", home / "lib"});
+  }
+  folders.emplace_back("/usr/local/cuda/lib64");
+  std::vector<fs::path> files;
+  for (const fs::path& folder : folders) {
+    files.insert(files.end(), {folder / "libnvrtc.so.13", folder / "libnvrtc.so.12"});
+  }
+  if (driver_is_for_cuda_12()) {
+    std::ranges::stable_partition(files,
+                                  [](const fs::path& file) { return file.extension() == ".12"; });
+  }
+  return files;
+}
+
+// If all are too old, the first, so that the error can name it.
 SharedLibrary find_library() {
   if (const fs::path named = path_from_environment("MOEFUSE_NVRTC"); !named.empty()) {
     SharedLibrary library(named);
@@ -21,21 +62,19 @@ SharedLibrary find_library() {
     fail<DeviceError>("MOEFUSE_NVRTC: expected NVRTC's library file, got '{}' ({})", named.string(),
                       library.error());
   }
-  // The empty folder leaves the search to the dynamic loader.
-  std::vector<fs::path> folders = {""};
-  if (const fs::path home = path_from_environment("CUDA_HOME"); !home.empty()) {
-    folders.insert(folders.end(), {home / "lib64", home / "lib"});
+  std::optional<SharedLibrary> too_old;
+  for (const fs::path& file : candidates()) {
+    SharedLibrary library(file);
+    if (!library.is_loaded()) continue;
+    if (release_of(library) >= kOldestRelease) return library;
+    if (!too_old) too_old = library;
   }
-  folders.emplace_back("/usr/local/cuda/lib64");
-  for (const fs::path& folder : folders) {
-    for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
-      SharedLibrary library(folder / name);
-      if (library.is_loaded()) return library;
-    }
-  }
+  if (too_old) return *too_old;
   fail<DeviceError>(
-      "NVRTC was not found: expected libnvrtc.so.13 or libnvrtc.so.12 on the library path, under "
-      "CUDA_HOME or in /usr/local/cuda; install it, or set MOEFUSE_NVRTC to the file");
+      "NVRTC was not found: expected {} of 12.4 or later on the library path, under CUDA_HOME or "
+      "in /usr/local/cuda; install it, or set MOEFUSE_NVRTC to the file",
+      driver_is_for_cuda_12() ? "for this CUDA 12 driver a libnvrtc.so.12"
+                              : "libnvrtc.so.13, or a libnvrtc.so.12");
 }
 
 std::vector<const char*> flags_for(int major, int minor) {
@@ -56,9 +95,11 @@ Nvrtc load() {
   static const auto& library = *new SharedLibrary(find_library());
   Nvrtc loaded{.functions = {library}, .file = library.file_of("nvrtcVersion")};
   loaded.functions.version(&loaded.major, &loaded.minor);
-  if (loaded.major < 12) {
-    fail<DeviceError>("{}: expected NVRTC 12 or later, got {}.{}", loaded.file.string(),
-                      loaded.major, loaded.minor);
+  if (std::pair(loaded.major, loaded.minor) < kOldestRelease) {
+    fail<DeviceError>(
+        "{}: expected NVRTC 12.4 or later, got {}.{}, whose kernels would be slow; install a later "
+        "one, and set MOEFUSE_NVRTC to its file",
+        loaded.file.string(), loaded.major, loaded.minor);
   }
   // NVRTC opens its builtins by name alone, which finds a copy outside the library path only if
   // that copy is loaded already.

@@ -64,6 +64,28 @@ def test_warm_compiles_once(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("folder", "cause"),
+    [
+        ("/proc", "cannot write to /proc: "),
+        ("/dev/null/a", "Not a directory"),
+        ("", "no cache folder"),
+    ],
+)
+def test_warm_fails_if_it_cannot_keep_the_kernels(checkpoint, cuda_libraries, folder, cause):
+    env = {"MOEFUSE_CACHE_DIR": folder, "XDG_CACHE_HOME": "", "HOME": ""}
+    env["MOEFUSE_NVRTC"] = str(cuda_libraries.nvrtc("13.0"))
+    assert cause in error_of("warm", checkpoint.folder, env=env)
+
+
+def test_a_report_that_cannot_be_written_is_an_error():
+    def fill_the_disk():
+        os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
+
+    for arguments in (["explain", "qwen3-30b"], ["--version"]):
+        assert "cannot write" in error_of(*arguments, preexec_fn=fill_the_disk)
+
+
+@pytest.mark.parametrize(
     ("command", "flags"),
     [
         ("run", "--device --tokens --input --output"),
