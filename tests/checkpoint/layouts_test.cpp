@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "checkpoint/small_model.h"
-#include "cuda/device.h"
 #include "moefuse/layer.h"
+#include "support/gpu.h"
 
 namespace moefuse::checkpoint {
 namespace {
@@ -205,6 +205,17 @@ TEST(Layouts, StackedWeightsAreMappedAndTheFileIsNeverWritten) {
   EXPECT_TRUE(read_file(file) == before);
 }
 
+TEST(Layouts, ALayerWhoseExpertsAreCopiedLetsGoOfItsFile) {
+  const SmallModel model("deepseek_v3", "F8_E4M3");
+  const fs::path file = model.save().folder / "model.safetensors";
+  const LayerSpec spec = model.load();
+  EXPECT_THAT(read_file("/proc/self/maps"), testing::Not(testing::HasSubstr(file.string())));
+  write_file(file, std::string(fs::file_size(file), '\0'));
+  expect_routed(spec, model, kBlock);
+  expect_holds(spec.selection_bias.value(), model, {kBlock + "gate.e_score_correction_bias"});
+  expect_expert(spec.shared.value(), 0, model, kBlock + "shared_experts.");
+}
+
 TEST(Layouts, OnlyTheLayersOwnShardsAreNeeded) {
   const SmallModel model("deepseek_v3", "F8_E4M3");
   model.save(2);
@@ -236,7 +247,7 @@ TEST(Layouts, InspectingGivesShapesWithoutData) {
 }
 
 TEST(Layouts, ExpertsAreStackedOnTheGpu) {
-  if (const auto why = cuda::why_unavailable(0)) GTEST_SKIP() << *why;
+  if (const auto why = test::why_skip_gpu()) GTEST_SKIP() << *why;
   const SmallModel model("deepseek_v3", "F8_E4M3");
   const LayerSpec spec = load_layer(model.save(2).folder, 1, Device::cuda());
   EXPECT_EQ(spec.experts.down.device, Device::cuda());

@@ -9,6 +9,7 @@
 #include "core/refusal.h"
 #include "cuda/driver.h"
 #include "cuda/jit_fixture.h"
+#include "support/gpu.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -97,7 +98,7 @@ TEST(TestKernels, Compile) {
 class Gpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (const auto reason = why_unavailable(0)) GTEST_SKIP() << *reason;
+    if (const auto reason = test::why_skip_gpu()) GTEST_SKIP() << *reason;
     stream_owner_ = create_stream(0);
     stream_ = {stream_owner_.get()};
   }

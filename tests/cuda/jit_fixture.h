@@ -11,6 +11,7 @@
 #include "core/refusal.h"
 #include "cuda/compiler.h"
 #include "cuda/environment.h"
+#include "support/gpu.h"
 
 namespace moefuse::cuda {
 
@@ -18,6 +19,7 @@ namespace moefuse::cuda {
 inline std::optional<std::string> why_skip_nvrtc() {
   std::string missing = refusal<DeviceError>(nvrtc);
   if (missing == kAccepted || !path_from_environment("MOEFUSE_NVRTC").empty()) return std::nullopt;
+  if (test::gpu_is_required()) return std::nullopt;
   return missing;
 }
 

@@ -156,7 +156,7 @@ TEST_P(PropertyTest, AnyLayerMatchesFloat64AndFollowsAPermutationExactly) {
     EXPECT_TRUE(same_bits(run(layer, rows_in(order, x)), rows_in(order, out)));
     ++ran;
   }
-  if (ran == 0) GTEST_SKIP() << "the back end refused every layer";
+  EXPECT_GT(ran, 0U) << "the back end refused every layer";
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include <cstdlib>
 
 #include "core/layout.h"
-#include "cuda/device.h"
 #include "reference/compare.h"
+#include "support/gpu.h"
 #include "support/tensors.h"
 
 namespace moefuse::test {
@@ -69,7 +69,7 @@ std::vector<Backend> fp8_backends() { return joined({{"cpu"}}, gpu_backends()); 
 std::vector<Backend> every_device() { return {{"cpu"}, {"cuda", Device::cuda()}}; }
 
 std::optional<std::string> Backend::why_unavailable() const {
-  return is_gpu() ? cuda::why_unavailable(device.index) : std::nullopt;
+  return is_gpu() ? why_skip_gpu(device.index) : std::nullopt;
 }
 
 Experts Backend::load(const ExpertsSpec& spec) const { return construct<Experts>(*this, spec); }

@@ -1,0 +1,29 @@
+// When a test may skip for want of a GPU. tests/conftest.py has the same rule.
+#pragma once
+
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cuda/device.h"
+
+namespace moefuse::test {
+
+// nvidia-smi is asked because the library's own search for a GPU is under test.
+inline bool gpu_is_required() {
+  if (const char* const chosen = std::getenv("MOEFUSE_REQUIRE_GPU")) {
+    return std::string_view(chosen) != "0";
+  }
+  static const bool has_hopper =
+      std::system("nvidia-smi --query-gpu=compute_cap --format=csv 2>&1 | grep -qx 9.0") == 0;
+  return has_hopper;
+}
+
+// Where a GPU is required there is never a reason: the test runs, and fails with the cause.
+inline std::optional<std::string> why_skip_gpu(int device = 0) {
+  std::optional<std::string> reason = cuda::why_unavailable(device);
+  return reason && gpu_is_required() ? std::nullopt : reason;
+}
+
+}  // namespace moefuse::test
