@@ -17,9 +17,9 @@ endif()
 
 # It links to neither Python nor tvm-ffi, whose symbols are global once tvm_ffi is imported.
 add_library(moefuse_python MODULE
-  native/arguments.cpp native/dlpack.cpp native/families.cpp native/function.cpp native/graph.cpp
-  native/metal.cpp native/module.cpp native/pytorch.cpp native/ranks.cpp native/selftest.cpp
-  native/shortcut.cpp native/specs.cpp)
+  native/arguments.cpp native/dlpack.cpp native/exports.cpp native/families.cpp native/function.cpp
+  native/graph.cpp native/metal.cpp native/module.cpp native/pytorch.cpp native/ranks.cpp
+  native/scratch.cpp native/selftest.cpp native/shortcut.cpp native/specs.cpp)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
 target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal nlohmann_json::nlohmann_json)
 target_link_options(moefuse_python PRIVATE

@@ -2,9 +2,12 @@
 // captured in a CUDA graph. All may be called from several threads at once.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "moefuse/spec.h"
 #include "moefuse/tensor.h"
@@ -38,7 +41,19 @@ struct Extras {
   std::optional<Choice> record = {};
   /// [routing.num_experts], I64. Each expert's entry grows by the slots that went to it.
   std::optional<Tensor> counts = {};
+  /// [T, E]. F32, F16 or BF16. For a layer without a router weight, which needs them.
+  std::optional<Tensor> logits = {};
+  /// [T], bool. A row that it marks comes out as zeros whatever it holds, and all its slots are
+  /// skipped.
+  std::optional<Tensor> skip = {};
+  /// GPU memory to use in place of the library's own: at least `scratch_bytes`, starting on a
+  /// multiple of 256 bytes. It may hold anything, and is free again in the order of the stream.
+  std::span<std::byte> scratch = {};
 };
+
+/// Frees the GPU scratch memory that calls without `Extras::scratch` have left, as the end of the
+/// last layer also does. It waits for the GPUs. What a live CUDA graph uses is kept.
+void release_scratch();
 
 /// Fills `choice` from `logits` ([T, E]; F32, F16 or BF16) and `selection_bias` ([E], F32).
 void route(const Tensor& logits, const Routing& routing,
@@ -50,9 +65,16 @@ class Experts {
   explicit Experts(ExpertsSpec spec);
 
   /// `x` and `out` are [T, H], both F32, F16 or BF16, and `out` may be `x`. Ids may repeat, and
-  /// one outside `[0, E + identity_experts)` adds nothing.
-  void operator()(const Tensor& x, const Choice& choice, const Tensor& out,
-                  Stream stream = {}) const;
+  /// one outside `[0, spec().num_ids())` adds nothing. `extras` may have `skip` and `scratch`.
+  void operator()(const Tensor& x, const Choice& choice, const Tensor& out, Stream stream = {},
+                  const Extras& extras = {}) const;
+
+  /// Compiles and loads the kernels for `top_k` slots to a token and inputs of `dtype`, which the
+  /// first such call does otherwise.
+  void warm(int top_k, DType dtype = DType::kBF16) const;
+
+  /// What `Extras::scratch` needs for any call of up to `tokens` tokens. Zero on the CPU.
+  std::size_t scratch_bytes(std::int64_t tokens, int top_k) const;
 
   const ExpertsSpec& spec() const { return spec_; }
   Device device() const { return spec_.gate_up.device; }
@@ -83,8 +105,11 @@ class Layer {
   /// Compiles and loads the kernels for inputs of `dtype`, which the first call does otherwise.
   void warm(DType dtype = DType::kBF16) const;
 
+  /// What `Extras::scratch` needs for any call of up to `tokens` tokens. Zero on the CPU.
+  std::size_t scratch_bytes(std::int64_t tokens) const;
+
   const LayerSpec& spec() const { return spec_; }
-  Device device() const { return spec_.router_weight.device; }
+  Device device() const { return spec_.experts.gate_up.device; }
 
  private:
   LayerSpec spec_;

@@ -87,8 +87,8 @@ struct ExpertsSpec {
   Tensor down = {};
   Activation activation = {};
   /// Multipliers for blocks of R rows by C columns, in F32, F16, BF16 or E8M0:
-  /// [E, 2 * ceil(I/R), ceil(H/C)], gate blocks first. The shape tells the block: R is 1, 32, 128
-  /// or all rows, and C is 32, 128 or all columns. [E, 1, ...] serves gate and up alike.
+  /// [E, 2 * ceil(I/R), ceil(H/C)], gate blocks first. The shape tells the block: R is 1, 32, 64,
+  /// 128 or all rows, and C is 32, 64, 128 or all columns. [E, 1, ...] serves gate and up alike.
   std::optional<Tensor> gate_up_scale = {};
   /// [E, ceil(H/R), ceil(I/C)].
   std::optional<Tensor> down_scale = {};
@@ -105,14 +105,25 @@ struct ExpertsSpec {
   bool weight_on_input = false;
   /// This many ids, from E on, stand for experts that return their input.
   int identity_experts = 0;
-  /// [E, I, H]: the up rows, where they are a tensor of their own, as in GGUF files. `gate_up` and
-  /// its bias then have the gate's rows alone. For formats that need no scale tensor.
+  /// [E, I, H]: the up rows, where they are a tensor of their own. `gate_up`, its scales and its
+  /// bias then have the gate's rows alone.
   std::optional<Tensor> up = {};
   /// [E, I], beside `up`.
   std::optional<Tensor> up_bias = {};
+  /// Beside `up`, in the shape and dtype of `gate_up_scale`.
+  std::optional<Tensor> up_scale = {};
+  /// I32, with an entry for each id of the whole model: its place among the experts held here. An
+  /// id whose entry is outside [0, E), such as -1, adds nothing.
+  std::optional<Tensor> expert_map = {};
+  /// Multiplies a token's sum over its slots, before any shared expert is added.
+  float output_scale = 1.0F;
 
   /// E, which leaves out the identity experts.
   int num_experts() const { return static_cast<int>(gate_up.shape[0]); }
+  /// How many ids a router chooses among.
+  int num_ids() const {
+    return expert_map ? static_cast<int>(expert_map->shape[0]) : num_experts() + identity_experts;
+  }
   int hidden_width() const {
     return static_cast<int>(gate_up.shape[2]) * values_per_element(gate_up.dtype);
   }
@@ -123,9 +134,10 @@ struct ExpertsSpec {
   ExpertsSpec to(Device target) const;
 };
 
-/// Here E is `routing.num_experts`, which counts the identity experts too.
+/// Here E is `routing.num_experts`, which is `experts.num_ids()`.
 struct LayerSpec {
   /// [E, H]. F32, F16 or BF16. With another width than H, calls need `Extras::router_input`.
+  /// If it is left empty, each call brings `Extras::logits`.
   Tensor router_weight = {};
   Routing routing = {};
   ExpertsSpec experts = {};
@@ -145,9 +157,14 @@ struct LayerSpec {
   /// The router never reads `x`, even where the widths agree, so calls need `Extras::router_input`.
   bool router_has_own_input = false;
 
+  bool has_router_weight() const {
+    return router_weight.rank() > 0 || router_weight.data != nullptr;
+  }
+  /// Zero without a router weight.
   int router_width() const { return static_cast<int>(router_weight.shape[1]); }
   bool needs_router_input() const {
-    return router_has_own_input || router_width() != experts.hidden_width();
+    return has_router_weight() &&
+           (router_has_own_input || router_width() != experts.hidden_width());
   }
   /// The same layer with every tensor on `target`.
   LayerSpec to(Device target) const;

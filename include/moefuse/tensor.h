@@ -30,6 +30,8 @@ enum class DType : std::uint8_t {
   kGgufQ5_K,
   kGgufQ6_K,
   kGgufMxfp4,
+  /// One byte, of which any value but 0 is true.
+  kBool,
 };
 
 constexpr bool is_gguf(DType dtype) {

@@ -54,8 +54,6 @@ class Torch(Framework):
         return tvm_ffi.from_dlpack(tensor.detach().__dlpack__(stream=stream))
 
     def borrow(self, tensor: Any) -> tvm_ffi.Tensor:
-        # A detached tensor holds the storage itself. A parameter lets go of it when its `data` is
-        # replaced, as `Module.to` does.
         return tvm_ffi.from_dlpack(tensor.detach())
 
     def can_write(self, tensor: Any) -> bool:

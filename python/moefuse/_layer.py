@@ -1,18 +1,21 @@
 """The operations. T tokens, H hidden width, I expert width, E experts, k experts per token."""
 
+import json
 import os
-from collections.abc import Callable
 from dataclasses import astuple
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
 from moefuse import _mps
+from moefuse._borrower import Borrower, lend
+from moefuse._borrower import unowned as unowned
 from moefuse._hub import folder_for
 from moefuse._native import native
-from moefuse._ranks import TIMEOUT_SECONDS, is_alone, join, place_in
-from moefuse._shortcut import add_shortcuts, handle_of
+from moefuse._ranks import TIMEOUT_SECONDS, Members, is_alone, join, place_in
+from moefuse._shortcut import add_shortcuts
 from moefuse._spec import Activation, Routing
-from moefuse._tensors import borrow, empty_choice, output_for, require_writable, run
+from moefuse._tensors import dtype_name, empty_choice, output_for, require_writable, run
+from moefuse._unseen import check_inputs
 
 # A PyTorch, NumPy, JAX or CuPy tensor.
 Array = TypeVar("Array")
@@ -24,6 +27,7 @@ def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[
     `logits` is [T, E]. `selection_bias` ([E], float32) is added to the scores for ranking alone.
     """
     _require("routing", routing, Routing)
+    check_inputs([logits], depth=1)
     return route_as("int32", logits, routing, selection_bias)
 
 
@@ -39,7 +43,7 @@ def route_as(
     return ids, weights
 
 
-class Experts:
+class Experts(Borrower):
     """The experts and their weighted sum, for callers that do their own routing.
 
     `gate_up` is [E, 2I, H] with the gate rows first, and `down` is [E, H, I]. Unquantised weights
@@ -50,6 +54,10 @@ class Experts:
     `format` names 4-bit weights, packed along the last axis into uint8, int8 or int32. With
     `interleaved`, gate and up rows alternate. With `weight_on_input`, a slot adds
     `expert(weight * x)`. The `identity_experts` ids from E on add `weight * x`.
+
+    With `up` ([E, I, H]), `gate_up` and its scale and bias are the gate's alone. `expert_map`
+    (int32) gives each of the whole model's ids its place among these experts, or -1.
+    `output_scale` multiplies each token's sum.
     """
 
     def __init__(
@@ -67,36 +75,54 @@ class Experts:
         interleaved: bool = False,
         weight_on_input: bool = False,
         identity_experts: int = 0,
+        up: Any = None,
+        up_scale: Any = None,
+        up_bias: Any = None,
+        expert_map: Any = None,
+        output_scale: float = 1.0,
     ) -> None:
-        options = precise, interleaved, weight_on_input, identity_experts
-        scales, biases = (gate_up_scale, down_scale), (gate_up_bias, down_bias)
-        self._spec = experts_spec(gate_up, down, activation, *scales, *biases, format, options)
-        self._call = native.make_experts(*self._spec)
-        self._handle = handle_of(self._call)
+        self._borrow({name: value for name, value in locals().items() if name != "self"})
 
-    def __call__(self, x: Array, ids: Any, weights: Any, out: Array | None = None) -> Array:
+    def __call__(
+        self, x: Array, ids: Any, weights: Any, out: Array | None = None, *, skip: Any = None
+    ) -> Array:
         """`x` is [T, H], and `out` may be `x`. `ids` and `weights` are [T, k].
 
-        Ids may repeat, and one outside [0, E + identity_experts) adds nothing.
+        Ids may repeat, and one outside [0, E + identity_experts) adds nothing. A row that `skip`
+        ([T], bool) marks comes out as zeros.
         """
+        self._begin_call([x, weights, out], [out])
         result: Array = output_for(x, out)
-        run(self._call, x=x, ids=ids, weights=weights, out=result)
+        run(self._call, x=x, ids=ids, weights=weights, out=result, skip=skip)
         return result
 
+    def warm(self, top_k: int, dtype: Any = "bfloat16") -> None:
+        """Compiles and loads the kernels for `top_k` ids to a token and an `x` of `dtype`."""
+        self._follow()
+        self._members("warm", top_k, dtype_name(dtype))
 
-class Layer:
+    def _make(self, **arguments: Any) -> None:
+        self._spec = experts_spec(**arguments)
+        self._members = native.make_experts(*self._spec)
+        self._bind(self._members("call"))
+
+
+class Layer(Borrower):
     """Router, experts and combine.
 
-    `router_weight` is [E, H], and the biases are [E]. `shared` is one expert (E = 1) that every
-    token gets, with weight 1 or `sigmoid(x @ shared_gate.T)` for a `shared_gate` of [1, H].
-    `expert_scale` ([E]) multiplies the routing weights. `expert_table` ([V, k]) gives each token id
-    its experts. All weights are borrowed.
+    `router_weight` is [E, H], or None if each call brings logits. The biases are [E]. `shared` is
+    one expert (E = 1) that every token gets, with weight 1 or `sigmoid(x @ shared_gate.T)` for a
+    `shared_gate` of [1, H]. `expert_scale` ([E]) multiplies the routing weights. `expert_table`
+    ([V, k]) gives each token id its experts. With `router_has_own_input`, a call without a
+    `router_input` is refused. All weights are borrowed.
 
     With `group`, a `torch.distributed` process group, `experts` are this rank's alone (see
     `experts_of`), and every rank makes each call with its own tokens. `max_tokens` chooses the
     fast path for GPUs on one NVLink, for calls of up to that many tokens. A call that waits for
     another rank for longer than `timeout` seconds fails.
     """
+
+    _has_group = False
 
     def __init__(
         self,
@@ -110,29 +136,19 @@ class Layer:
         shared_gate: Any = None,
         expert_scale: Any = None,
         expert_table: Any = None,
+        router_has_own_input: bool = False,
         group: Any = None,
         max_tokens: int | None = None,
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
-        _require("routing", routing, Routing)
-        _require("experts", experts, Experts)
-        if shared is not None:
-            _require("shared", shared, Experts)
-        spec = (
-            borrow("router_weight", router_weight),
-            *astuple(routing),
-            *experts._spec,
-            borrow("selection_bias", selection_bias),
-            borrow("logit_bias", logit_bias),
-            *([False] if shared is None else [True, *shared._spec]),
-            borrow("shared_gate", shared_gate),
-            borrow("expert_scale", expert_scale),
-            borrow("expert_table", expert_table),
-        )
+        arguments = dict(locals())
+        for name in ("self", "group", "max_tokens", "timeout"):
+            del arguments[name]
         if is_alone(group, max_tokens):
-            self._bind(native.make_layer(*spec))
-        else:
-            self._bind(join(native.make_shard(*place_in(group), *spec), group, max_tokens, timeout))
+            self._borrow(arguments)
+            return
+        shard = native.make_shard(*place_in(group), *_layer_spec(**self._hold(arguments)))
+        self._join(shard, group, max_tokens, timeout)
 
     @classmethod
     def from_pretrained(
@@ -158,9 +174,9 @@ class Layer:
         place = None if is_alone(group, max_tokens) else place_in(group)
         source = os.fsencode(folder_for(folder, layer)), layer, str(device)
         if place is None:
-            loaded._bind(native.load_layer(*source))
+            loaded._adopt(native.load_layer(*source))
         else:
-            loaded._bind(join(native.read_shard(*place, *source), group, max_tokens, timeout))
+            loaded._join(native.read_shard(*place, *source), group, max_tokens, timeout)
         return loaded
 
     def __call__(
@@ -174,6 +190,8 @@ class Layer:
         replay: Any = None,
         record: tuple[Any, Any] | None = None,
         counts: Any = None,
+        logits: Any = None,
+        skip: Any = None,
     ) -> Array:
         """`x` is [T, H] in bfloat16, float16 or float32, and `out` may be `x`.
 
@@ -181,11 +199,11 @@ class Layer:
         token's row of `expert_table` and of a `selection_bias` of [B, E]. `replay` ([T, k]) gives
         the ids to use, which the router still weighs. `record` is a pair of integer and float32
         tensors ([T, k]) that receive the ids and weights. `counts` ([E], int64) grows by the slots
-        that each expert got.
+        that each expert got. `logits` ([T, E]) are for a layer without a router weight. A row that
+        `skip` ([T], bool) marks comes out as zeros, and gets no expert.
         """
-        extras: dict[str, Any] = {}
-        if not (router_input is token_ids is bias_rows is replay is record is counts is None):
-            extras = _extras(router_input, token_ids, bias_rows, replay, record, counts)
+        extras = _extras(router_input, token_ids, bias_rows, replay, record, counts, logits, skip)
+        self._begin_call([x, router_input, logits, out], [out, counts, *(record or ())])
         result: Array = output_for(x, out)
         run(self._call, x=x, out=result, **extras)
         return result
@@ -199,26 +217,64 @@ class Layer:
         bias_rows: Any = None,
         replay: Any = None,
         counts: Any = None,
+        logits: Any = None,
+        skip: Any = None,
     ) -> tuple[Array, Array]:
         """The ids and weights that a call with the same arguments uses, to the bit."""
-        extras = _extras(router_input, token_ids, bias_rows, replay, None, counts)
+        extras = _extras(router_input, token_ids, bias_rows, replay, None, counts, logits, skip)
+        self._begin_call([x, router_input, logits], [counts])
         ids, weights = empty_choice("x", x, self._top_k)
         run(self._route, x=x, ids=ids, weights=weights, **extras)
         return ids, weights
+
+    def warm(self, dtype: Any = "bfloat16") -> None:
+        """Compiles and loads the kernels for an `x` of `dtype`, ahead of the first call."""
+        self._follow()
+        self._members("warm", dtype_name(dtype))
 
     def check(self) -> None:
         """Raises if a call on the fast path, which has finished, gave up on another rank.
 
         That call's output is NaN. Later calls raise too.
         """
-        self._check()
+        self._members("check")()
 
-    def _bind(self, member: Callable[[str], Any]) -> None:
-        self._call = member("call")
-        self._handle = handle_of(self._call)
-        self._route = member("route")
-        self._check = member("check")
-        self._top_k = member("top_k")
+    def __getstate__(self) -> dict[str, Any]:
+        if self._has_group:
+            raise TypeError(
+                "a layer with a group cannot be copied or pickled: each rank makes its own"
+            )
+        return super().__getstate__()
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:  # type: ignore[override]
+        """Those that would make this loaded layer. A constructed one has set its own."""
+
+        def convert(fields: dict[str, Any]) -> Any:
+            if "tensor" in fields:
+                return self._members("tensor", fields["tensor"])
+            kinds = {"top_k": Routing, "clamp": Activation, "gate_up": Experts}
+            return next((kind for key, kind in kinds.items() if key in fields), dict)(**fields)
+
+        arguments: dict[str, Any] = json.loads(self._members("arguments"), object_hook=convert)
+        return arguments
+
+    def _make(self, **arguments: Any) -> None:
+        if self._has_group:
+            raise RuntimeError(
+                "a weight's storage has moved or been freed, so each rank needs a new layer"
+            )
+        self._adopt(native.make_layer(*_layer_spec(**arguments)))
+
+    def _join(self, shard: Members, group: Any, max_tokens: int | None, timeout: float) -> None:
+        self._has_group = True
+        self._adopt(join(shard, group, max_tokens, timeout))
+
+    def _adopt(self, members: Members) -> None:
+        self._members = members
+        self._route = members("route")
+        self._top_k = members("top_k")
+        self._bind(members("call"))
 
 
 add_shortcuts(Experts, Layer)
@@ -233,20 +289,60 @@ def experts_spec(
     gate_up_bias: Any = None,
     down_bias: Any = None,
     format: str | None = None,
-    options: tuple[bool, bool, bool, int] = (False, False, False, 0),
+    precise: bool = False,
+    interleaved: bool = False,
+    weight_on_input: bool = False,
+    identity_experts: int = 0,
+    up: Any = None,
+    up_scale: Any = None,
+    up_bias: Any = None,
+    expert_map: Any = None,
+    output_scale: float = 1.0,
 ) -> tuple[Any, ...]:
     """In the order that the library reads them."""
     _require("activation", activation, Activation)
     return (
         format,
-        borrow("gate_up", gate_up),
-        borrow("down", down),
+        lend("gate_up", gate_up),
+        lend("down", down),
         *astuple(activation),
-        borrow("gate_up_scale", gate_up_scale),
-        borrow("down_scale", down_scale),
-        borrow("gate_up_bias", gate_up_bias),
-        borrow("down_bias", down_bias),
-        *options,
+        lend("gate_up_scale", gate_up_scale),
+        lend("down_scale", down_scale),
+        lend("gate_up_bias", gate_up_bias),
+        lend("down_bias", down_bias),
+        *(precise, interleaved, weight_on_input, identity_experts),
+        lend("up", up),
+        lend("up_bias", up_bias),
+        lend("up_scale", up_scale),
+        lend("expert_map", expert_map),
+        output_scale,
+    )
+
+
+def _layer_spec(
+    router_weight: Any,
+    routing: Routing,
+    experts: Experts,
+    shared: Experts | None,
+    router_has_own_input: bool,
+    **tensors: Any,
+) -> tuple[Any, ...]:
+    """In the order that the library reads them."""
+
+    def spec_of(name: str, part: Experts) -> tuple[Any, ...]:
+        _require(name, part, Experts)
+        part._follow()
+        return part._spec
+
+    _require("routing", routing, Routing)
+    return (
+        lend("router_weight", router_weight),
+        *astuple(routing),
+        *spec_of("experts", experts),
+        *(lend(name, tensors[name]) for name in ("selection_bias", "logit_bias")),
+        *([False] if shared is None else [True, *spec_of("shared", shared)]),
+        *(lend(name, tensors[name]) for name in ("shared_gate", "expert_scale", "expert_table")),
+        router_has_own_input,
     )
 
 
@@ -256,9 +352,28 @@ def _router(routing: Routing) -> Any:
 
 
 def _extras(
-    router_input: Any, token_ids: Any, bias_rows: Any, replay: Any, record: Any, counts: Any
+    router_input: Any,
+    token_ids: Any,
+    bias_rows: Any,
+    replay: Any,
+    record: Any,
+    counts: Any,
+    logits: Any,
+    skip: Any,
 ) -> dict[str, Any]:
     """By the names that errors use, in the order that the library reads them."""
+    if (
+        router_input
+        is token_ids
+        is bias_rows
+        is replay
+        is record
+        is counts
+        is logits
+        is skip
+        is None
+    ):
+        return {}
     if record is None:
         record = (None, None)
     elif not isinstance(record, tuple | list) or [part is None for part in record] != [False] * 2:
@@ -268,7 +383,7 @@ def _extras(
         if tensor is not None:
             require_writable(name, tensor)
     inputs = {"router_input": router_input, "token_ids": token_ids, "bias_rows": bias_rows}
-    return {**inputs, "replay": replay, **outputs}
+    return {**inputs, "replay": replay, **outputs, "logits": logits, "skip": skip}
 
 
 def _require(name: str, value: object, kind: type) -> None:

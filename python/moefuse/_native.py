@@ -1,11 +1,18 @@
 """The C++ library. python/native/module.cpp defines its functions."""
 
+import sys
 from pathlib import Path
 
 import tvm_ffi
+
+from moefuse._torch_private import allocator_functions
 
 # tvm-ffi knows the other exceptions that the library raises.
 tvm_ffi.register_error("OSError", OSError)
 
 LIBRARY = Path(__file__).parent / "lib" / "moefuse_python.so"
 native = tvm_ffi.load_module(LIBRARY)
+
+# tvm-ffi has imported PyTorch if it is installed.
+if (_torch := sys.modules.get("torch")) and (_functions := allocator_functions(_torch)):
+    native.use_pytorch_scratch(*_functions)

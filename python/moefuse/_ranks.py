@@ -45,4 +45,4 @@ def join(shard: Members, group: Any, max_tokens: int | None, timeout: float) -> 
         return layer
     members = transport.guarded(shard)("on_collectives", *transport.arguments())
     own = {"call": transport.guarded(members("call"), members("check")), "check": transport.check}
-    return lambda name: own[name] if name in own else members(name)
+    return lambda name, *arguments: own[name] if name in own else members(name, *arguments)

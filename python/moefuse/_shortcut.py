@@ -3,24 +3,16 @@
 import ctypes
 import inspect
 import sys
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
-import tvm_ffi
-
 from moefuse._native import LIBRARY, native
+from moefuse._torch_private import shortcut_parts
 
 _library = ctypes.PyDLL(str(LIBRARY))
 _library.moefuse_prepare_shortcut.argtypes = [ctypes.py_object]
 _library.moefuse_prepare_shortcut.restype = ctypes.c_bool
 _library.moefuse_make_shortcut.argtypes = [ctypes.py_object, ctypes.c_bool, ctypes.c_char_p]
 _library.moefuse_make_shortcut.restype = ctypes.py_object
-
-
-def handle_of(call: Callable[..., None]) -> int:
-    """The `_handle` of an object that keeps `call` alive. It is 0 if `call` needs Python."""
-    return call.__chandle__() if isinstance(call, tvm_ffi.Function) else 0
 
 
 def add_shortcuts(*kinds: Any) -> None:
@@ -45,15 +37,7 @@ def _parts_of(torch: Any) -> dict[str, Any]:
         "exchange": torch.Tensor.__dlpack_c_exchange_api__,
         "tensor_type": torch.Tensor,
         "empty_like": torch.empty_like,
-        # Inductor's code allocates with these, which skip the dispatcher and take half as long.
-        # They are private, so `empty_like` stands in for any that a release lacks.
-        "empty_strided_cpu": _private(torch, "_dynamo", "guards", "_empty_strided_cpu"),
-        "empty_strided_cuda": _private(torch, "_dynamo", "guards", "_empty_strided_cuda"),
-        "current_device": _private(torch, "_cuda_getDevice"),
         "raise_pending": native.raise_pending,
+        **shortcut_parts(torch),
     }
     return {name: part for name, part in parts.items() if part is not None}
-
-
-def _private(torch: Any, *path: str) -> Any:
-    return reduce(lambda owner, name: getattr(owner, name, None), path, torch._C)

@@ -6,7 +6,7 @@ from typing import Any
 import tvm_ffi
 
 from moefuse import _mps
-from moefuse._frameworks import direct, framework_of
+from moefuse._frameworks import Torch, direct, framework_of
 from moefuse._native import native
 
 
@@ -23,6 +23,11 @@ def borrow(name: str, tensor: Any) -> tvm_ffi.Tensor | None:
         return framework_of(tensor, name).borrow(tensor)
     except (BufferError, RuntimeError) as error:
         raise _not_exported(name, error) from error
+
+
+def dtype_name(dtype: Any) -> str:
+    """Of a name, or of any framework's dtype."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
 def output_for(x: Any, out: Any) -> Any:
@@ -67,10 +72,14 @@ def run(function: Callable[..., None], **tensors: Any) -> None:
 
     stream = framework.current_stream(first)
     exported = [_export(name, tensor, stream or None) for name, tensor in tensors.items()]
-    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream or 0):
-        function(*exported)
-        if stream is None:
-            native.wait(exported[0])
+    native.set_on_pytorch_stream(isinstance(framework, Torch))
+    try:
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream or 0):
+            function(*exported)
+            if stream is None:
+                native.wait(exported[0])
+    finally:
+        native.set_on_pytorch_stream(True)
 
 
 def _export(name: str, tensor: Any, stream: int | None) -> tvm_ffi.Tensor | None:

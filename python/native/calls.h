@@ -3,8 +3,10 @@
 
 #include "core/fail.h"
 #include "dlpack.h"
+#include "exports.h"
 #include "function.h"
 #include "moefuse/layer.h"
+#include "specs.h"
 
 namespace moefuse::python {
 
@@ -25,9 +27,8 @@ class Tokens {
   }
   Extras read_extras(Arguments& arguments) const {
     if (arguments.at_end()) return {};
-    const auto read = [&](auto view, std::string_view name) -> std::optional<Tensor> {
-      if (arguments.skip_none()) return std::nullopt;
-      return view(arguments.tensor(name), name, source_);
+    const auto read = [&](auto view, std::string_view name) {
+      return read_optional(arguments, view, name);
     };
     Extras extras{.router_input = read(rows_of, "router_input"),
                   .token_ids = read(entries_of, "token_ids"),
@@ -37,15 +38,27 @@ class Tokens {
     const std::optional<Tensor> weights = read(rows_of, "record.weights");
     if (ids && weights) extras.record = {*ids, *weights};
     if (!arguments.skip_none()) extras.counts = view_of(arguments.tensor("counts"), "counts");
+    extras.logits = read(rows_of, "logits");
+    extras.skip = read_skip(arguments);
     return extras;
+  }
+  std::optional<Tensor> read_skip(Arguments& arguments) const {
+    return read_optional(arguments, entries_of, "skip");
   }
 
  private:
+  std::optional<Tensor> read_optional(Arguments& arguments, decltype(&rows_of) view,
+                                      std::string_view name) const {
+    if (arguments.at_end() || arguments.skip_none()) return std::nullopt;
+    return view(arguments.tensor(name), name, source_);
+  }
+
   const DLTensor& source_;
   Tensor rows_;
 };
 
-// A function from a member's name to the member. Python looks each one up once.
+// A function of a member's name, and then of its arguments. The members that make calls are
+// functions of their own, which Python looks up once.
 template <typename AnyLayer>
 TVMFFIAny members_of(const AnyLayer& layer) {
   return make_function([layer](Arguments& lookup) {
@@ -73,7 +86,18 @@ TVMFFIAny members_of(const AnyLayer& layer) {
         return kNone;
       });
     }
-    fail("member: expected top_k, call, route or check, got '{}'", member);
+    if (member == "warm") {
+      // A layer on collectives has compiled for BF16 when it was made, and has no other way.
+      if constexpr (requires { layer.warm(DType()); }) {
+        layer.warm(read_input_dtype(lookup));
+      } else if (read_input_dtype(lookup) != DType::kBF16) {
+        fail("dtype: expected bfloat16 for a layer with a group and no max_tokens");
+      }
+      return kNone;
+    }
+    if (member == "arguments") return arguments_of(layer.spec());
+    if (member == "tensor") return tensor_of(layer.spec(), lookup.integer("number"));
+    fail("member: expected one of a layer's, got '{}'", member);
   });
 }
 

@@ -42,6 +42,7 @@ void* PyCapsule_GetPointer(PyObject* capsule, const char* name);
 long PyLong_AsLong(PyObject* integer);
 void* PyLong_AsVoidPtr(PyObject* integer);
 int Py_IsNone(PyObject* object);
+int Py_IsFalse(PyObject* object);
 
 // Both ignore null.
 void Py_IncRef(PyObject* object);

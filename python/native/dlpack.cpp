@@ -21,14 +21,15 @@ struct KnownDType {
   DType dtype;
 };
 
-constexpr std::array<KnownDType, 8> kDTypes = {{{kDLBfloat, 16, DType::kBF16},
+constexpr std::array<KnownDType, 9> kDTypes = {{{kDLBfloat, 16, DType::kBF16},
                                                 {kDLFloat, 16, DType::kF16},
                                                 {kDLFloat, 32, DType::kF32},
                                                 {kDLFloat8_e4m3fn, 8, DType::kF8E4M3},
                                                 {kDLFloat8_e8m0fnu, 8, DType::kF8E8M0},
                                                 {kDLFloat4_e2m1fn, 4, DType::kF4E2M1x2},
                                                 {kDLInt, 32, DType::kI32},
-                                                {kDLInt, 64, DType::kI64}}};
+                                                {kDLInt, 64, DType::kI64},
+                                                {kDLBool, 8, DType::kBool}}};
 
 std::string name_of(DLDataType dtype) {
   TVMFFIAny text{};
@@ -45,10 +46,12 @@ DType dtype_of(DLDataType dtype, std::string_view name) {
       return known.dtype;
     }
   }
-  if ((dtype.code == kDLInt || dtype.code == kDLUInt) && (name == "gate_up" || name == "down")) {
+  if ((dtype.code == kDLInt || dtype.code == kDLUInt) &&
+      (name == "gate_up" || name == "up" || name == "down")) {
     fail("{}: expected floating-point weights, or a format for 4-bit ones, got {}", name,
          name_of(dtype));
   }
+  if (name == "skip") fail("skip: expected dtype bool, got {}", name_of(dtype));
   fail("{}: expected float32, float16, bfloat16, float8_e4m3fn, int32 or int64, got {}", name,
        name_of(dtype));
 }
@@ -143,6 +146,20 @@ Tensor entries_of(const DLTensor& tensor, std::string_view name, const DLTensor&
          to_string(view.shape), to_string(view.strides));
   }
   return Tensor::view(view.data, view.dtype, {view.num_elements()}, view.device);
+}
+
+DLDataType dlpack_type_of(DType dtype) {
+  if (dtype == DType::kF8E8M0 || values_per_element(dtype) == 2) return {kDLUInt, 8, 1};
+  const auto* const known = std::ranges::find(kDTypes, dtype, &KnownDType::dtype);
+  if (known == kDTypes.end()) fail("dtype: expected one that DLPack has, got {}", to_string(dtype));
+  return {known->code, static_cast<std::uint8_t>(known->bits), 1};
+}
+
+DLDataType parse_dlpack_type(std::string_view name) {
+  const TVMFFIByteArray text{name.data(), name.size()};
+  DLDataType dtype{};
+  check(TVMFFIDataTypeFromString(&text, &dtype));
+  return dtype;
 }
 
 Stream current_stream(Device device) {

@@ -22,6 +22,11 @@ Tensor rows_of(const DLTensor& tensor, std::string_view name, const DLTensor& to
 // The same for one value for each token: [B, S] becomes [B * S].
 Tensor entries_of(const DLTensor& tensor, std::string_view name, const DLTensor& tokens);
 
+// 4-bit values and E8M0 scales come as uint8, which every framework has.
+DLDataType dlpack_type_of(DType dtype);
+// Such as "bfloat16".
+DLDataType parse_dlpack_type(std::string_view name);
+
 // The stream that the caller's framework has made current on `device`.
 Stream current_stream(Device device);
 

@@ -4,40 +4,19 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/description.h"
+#include "json.h"
 
 namespace moefuse::python {
 namespace {
 
 using nlohmann::json;
 
-json json_of(const Routing& routing) {
-  return {{"num_experts", routing.num_experts},
-          {"top_k", routing.top_k},
-          {"score", to_string(routing.score)},
-          {"normalize", routing.normalize},
-          {"norm_min", routing.norm_min},
-          {"norm_eps", routing.norm_eps},
-          {"scale", routing.scale},
-          {"num_groups", routing.num_groups},
-          {"top_groups", routing.top_groups},
-          {"group_top", routing.group_top}};
-}
-
-json json_of(std::optional<float> bound) { return bound ? json(*bound) : json(); }
-
-json json_of(const checkpoint::LatentNames& names) {
+json describe(const checkpoint::LatentNames& names) {
   if (names.down.empty()) return {};
   return {{"down", names.down}, {"norm", names.norm}, {"up", names.up}, {"shared", names.shared}};
 }
 
-json json_of(const Activation& activation) {
-  return {{"name", to_string(activation.kind)},    {"alpha", activation.alpha},
-          {"up_bias", activation.up_bias},         {"clamp", json_of(activation.clamp)},
-          {"clamp_after", activation.clamp_after}, {"gate_cap", json_of(activation.gate_cap)},
-          {"up_cap", json_of(activation.up_cap)}};
-}
-
-json json_of(const checkpoint::ExpertNames& names, const Activation& activation) {
+json describe(const checkpoint::ExpertNames& names, const Activation& activation) {
   return {{"activation", json_of(activation)},
           {"gate", names.gate},
           {"up", names.up},
@@ -58,7 +37,7 @@ TVMFFIAny describe_block(Arguments& arguments) {
   if (layout.router.starts_with(checkpoint::kBeside)) {
     config.refuse("model_type", "a family whose router and experts share a module and an input");
   }
-  json experts = json_of(layout.experts, description.activation);
+  json experts = describe(layout.experts, description.activation);
   experts["weight_on_input"] = description.family.weight_on_input;
   experts["identity_experts"] = description.identity_experts;
   // The decoder layer adds a shared expert that lies beside the block.
@@ -67,13 +46,13 @@ TVMFFIAny describe_block(Arguments& arguments) {
   const json block = {
       {"routing", json_of(description.routing)},
       {"experts", experts},
-      {"shared", has_shared ? json_of(layout.shared, description.shared_activation) : json()},
+      {"shared", has_shared ? describe(layout.shared, description.shared_activation) : json()},
       {"router", layout.router},
       {"logit_bias", layout.logit_bias},
       {"selection_bias", layout.selection_bias},
       {"table", layout.table},
       {"shared_gate", layout.shared_gate},
-      {"latent", json_of(layout.latent)}};
+      {"latent", describe(layout.latent)}};
   return make_text(block.dump());
 }
 

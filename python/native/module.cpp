@@ -7,12 +7,14 @@
 #include "core/fail.h"
 #include "core/validate.h"
 #include "dlpack.h"
+#include "exports.h"
 #include "families.h"
 #include "function.h"
 #include "graph.h"
 #include "metal.h"
 #include "moefuse/layer.h"
 #include "ranks.h"
+#include "scratch.h"
 #include "selftest.h"
 #include "specs.h"
 
@@ -51,11 +53,23 @@ TVMFFIAny make_route(Arguments& arguments) {
   });
 }
 
-TVMFFIAny make_experts(Arguments& arguments) {
-  return make_function([experts = Experts(read_experts(arguments))](Arguments& call) {
+TVMFFIAny call_of(const Experts& experts) {
+  return make_function([experts](Arguments& call) {
     const Tokens x(call, "x");
     const Choice choice = x.read_choice(call);
-    experts(x.rows(), choice, x.read_rows(call, "out"), x.stream());
+    const Tensor out = x.read_rows(call, "out");
+    experts(x.rows(), choice, out, x.stream(), {.skip = x.read_skip(call)});
+    return kNone;
+  });
+}
+
+TVMFFIAny make_experts(Arguments& arguments) {
+  return make_function([experts = Experts(read_experts(arguments))](Arguments& lookup) {
+    const std::string_view member = lookup.text("member");
+    if (member == "call") return call_of(experts);
+    if (member != "warm") fail("member: expected call or warm, got '{}'", member);
+    const int top_k = lookup.integer("top_k");
+    experts.warm(top_k, read_input_dtype(lookup));
     return kNone;
   });
 }
@@ -71,10 +85,8 @@ TVMFFIAny load_layer(Arguments& arguments) {
 // The same memory under the dtype named, which has the same width.
 TVMFFIAny reinterpret(Arguments& arguments) {
   TVMFFIObjectHandle source = arguments.tensor_object("tensor");
-  const std::string_view dtype = arguments.text("dtype");
-  const TVMFFIByteArray name{dtype.data(), dtype.size()};
   DLTensor prototype = *TVMFFITensorGetDLTensorPtr(source);
-  check(TVMFFIDataTypeFromString(&name, &prototype.dtype));
+  prototype.dtype = parse_dlpack_type(arguments.text("dtype"));
   TVMFFIObjectHandle view = nullptr;
   check(TVMFFITensorCreateUnsafeView(source, &prototype, &view));
   return make_object(view);
@@ -112,6 +124,11 @@ MOEFUSE_EXPORT(files_for_layer)
 MOEFUSE_EXPORT(describe_block)
 MOEFUSE_EXPORT(reinterpret)
 MOEFUSE_EXPORT(wait)
+MOEFUSE_EXPORT(unowned_view)
+MOEFUSE_EXPORT(tensor_bytes)
+MOEFUSE_EXPORT(tensor_from_bytes)
+MOEFUSE_EXPORT(use_pytorch_scratch)
+MOEFUSE_EXPORT(set_on_pytorch_stream)
 MOEFUSE_EXPORT(make_plan)
 MOEFUSE_EXPORT(fusion_counts)
 MOEFUSE_EXPORT(make_activate)

@@ -1,6 +1,7 @@
 #include "pytorch.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <new>
 #include <span>
 
@@ -60,13 +61,15 @@ PyTorch::PyTorch(PyObject* parts)
       empty_like_(PyDict_GetItemString(parts, "empty_like")),
       empty_strided_cpu_(PyDict_GetItemString(parts, "empty_strided_cpu")),
       empty_strided_cuda_(PyDict_GetItemString(parts, "empty_strided_cuda")),
-      current_device_(PyDict_GetItemString(parts, "current_device")) {
+      current_device_(PyDict_GetItemString(parts, "current_device")),
+      increment_version_(PyDict_GetItemString(parts, "increment_version")),
+      observers_(PyDict_GetItemString(parts, "observers")) {
   Py_IncRef(parts);
 }
 
 bool PyTorch::is_usable() const {
   return exchange_ != nullptr && exchange_->header.version.major == DLPACK_MAJOR_VERSION &&
-         exchange_->dltensor_from_py_object_no_sync != nullptr;
+         exchange_->dltensor_from_py_object_no_sync != nullptr && increment_version_ != nullptr;
 }
 
 bool PyTorch::is_tensor(PyObject* object) const {
@@ -81,6 +84,39 @@ bool PyTorch::read(PyObject* tensor, DLTensor& view) const {
 
 bool PyTorch::read_stream(DLDevice device, void*& stream) const {
   return exchange_->current_work_stream(device.device_type, device.device_id, &stream) == 0;
+}
+
+bool PyTorch::lies_at(PyObject* tensor, PyObject* address) const {
+  DLTensor view;
+  return read(tensor, view) &&
+         static_cast<std::byte*>(view.data) + view.byte_offset == PyLong_AsVoidPtr(address);
+}
+
+bool PyTorch::requires_grad(PyObject* tensor) const {
+  PyObject* const answer = PyObject_GetAttr(tensor, requires_grad_name_);
+  Py_DecRef(answer);
+  return answer == nullptr || Py_IsFalse(answer) == 0;
+}
+
+// The usual answers are False and small integers, of which CPython has one each.
+bool PyTorch::is_observed() const {
+  for (std::ptrdiff_t i = 0; i < PyTuple_Size(observers_); i += 2) {
+    PyObject* const answer = PyObject_CallNoArgs(PyTuple_GetItem(observers_, i));
+    const bool is_usual = answer == PyTuple_GetItem(observers_, i + 1);
+    Py_DecRef(answer);
+    if (!is_usual) return true;
+  }
+  return false;
+}
+
+bool PyTorch::note_write(PyObject* tensor) const {
+  PyObject* const tensors = PyTuple_Pack(1, tensor);
+  PyObject* const none = tensors == nullptr
+                             ? nullptr
+                             : PyObject_CallFunctionObjArgs(increment_version_, tensors, nullptr);
+  Py_DecRef(tensors);
+  Py_DecRef(none);
+  return none != nullptr;
 }
 
 // Null if there is none. The one for CUDA takes no device, and uses the current one.

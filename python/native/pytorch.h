@@ -23,6 +23,14 @@ class PyTorch {
   // `view` borrows from the tensor.
   bool read(PyObject* tensor, DLTensor& view) const;
   bool read_stream(DLDevice device, void*& stream) const;
+  // Whether it lies at `address`, which is a Python integer.
+  bool lies_at(PyObject* tensor, PyObject* address) const;
+  // These two say yes where they fail.
+  bool requires_grad(PyObject* tensor) const;
+  // Whether a tracer, a mode or forward differentiation may want to see a call.
+  bool is_observed() const;
+  // Tells autograd that the tensor's values change.
+  bool note_write(PyObject* tensor) const;
   // A new reference, or null. `view` is the tensor's.
   PyObject* empty_like(PyObject* tensor, const DLTensor& view) const;
 
@@ -38,6 +46,9 @@ class PyTorch {
   PyObject* empty_strided_cpu_;
   PyObject* empty_strided_cuda_;
   PyObject* current_device_;
+  PyObject* increment_version_;
+  PyObject* observers_;
+  PyObject* requires_grad_name_ = PyUnicode_InternFromString("requires_grad");
   PyObject* dtype_name_ = PyUnicode_InternFromString("dtype");
   // A model's layers all make the same one. A call takes it out while using it, because there may
   // be no GIL.

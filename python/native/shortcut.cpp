@@ -26,7 +26,7 @@ struct Shortcut {
   PyTorch torch;
   // `native.raise_pending`.
   PyObject* raise_pending;
-  PyObject* handle_name = PyUnicode_InternFromString("_handle");
+  PyObject* state_name = PyUnicode_InternFromString("_shortcut");
   PyObject* method_name = PyUnicode_InternFromString("_call_in_python");
   PyObject* out_name = PyUnicode_InternFromString("out");
 };
@@ -37,7 +37,7 @@ const Shortcut* shortcut = nullptr;
 // The inputs, and then `out` or null.
 using Tensors = std::array<PyObject*, kMaxTensors>;
 
-// Empty unless the arguments are `(*inputs, out=None)`, and all PyTorch's.
+// Empty unless the arguments are `(*inputs, out=None)`, all PyTorch's, and none wants a gradient.
 std::optional<Tensors> read_tensors(int inputs, PyObject* positional, PyObject* keywords) {
   const std::ptrdiff_t given = PyTuple_Size(positional);
   if (given != inputs && given != inputs + 1) return std::nullopt;
@@ -52,17 +52,21 @@ std::optional<Tensors> read_tensors(int inputs, PyObject* positional, PyObject* 
   }
   if (out != nullptr && Py_IsNone(out) != 0) out = nullptr;
   for (PyObject* tensor : tensors) {
-    if (tensor != nullptr && !shortcut->torch.is_tensor(tensor)) return std::nullopt;
+    if (tensor == nullptr) continue;
+    if (!shortcut->torch.is_tensor(tensor) || shortcut->torch.requires_grad(tensor))
+      return std::nullopt;
   }
   return tensors;
 }
 
-// Null if the calls of `self` need Python.
-TVMFFIObjectHandle function_of(PyObject* self) {
-  PyObject* const handle = PyObject_GetAttr(self, shortcut->handle_name);
-  TVMFFIObjectHandle function = handle == nullptr ? nullptr : PyLong_AsVoidPtr(handle);
-  Py_DecRef(handle);
-  return function;
+// `state` has the function's handle, its owner, and then each weight and its address. Null if the
+// call needs Python, as it does once a weight's storage has moved.
+TVMFFIObjectHandle function_of(PyObject* state) {
+  for (std::ptrdiff_t i = 2; i < PyTuple_Size(state); i += 2) {
+    if (!shortcut->torch.lies_at(PyTuple_GetItem(state, i), PyTuple_GetItem(state, i + 1)))
+      return nullptr;
+  }
+  return PyLong_AsVoidPtr(PyTuple_GetItem(state, 0));
 }
 
 // As tvm-ffi would: with `stream` current, and without the GIL. Returns its status.
@@ -104,9 +108,10 @@ PyObject* call_in_python(PyObject* self, PyObject* positional, PyObject* keyword
 }
 
 template <int kInputs>
-PyObject* call_directly(PyObject* self, PyObject* positional, PyObject* keywords) {
-  std::optional<Tensors> tensors = read_tensors(kInputs, positional, keywords);
-  TVMFFIObjectHandle function = tensors ? function_of(self) : nullptr;
+PyObject* call_with(PyObject* state, PyObject* self, PyObject* positional, PyObject* keywords) {
+  std::optional<Tensors> tensors;
+  if (!shortcut->torch.is_observed()) tensors = read_tensors(kInputs, positional, keywords);
+  TVMFFIObjectHandle function = tensors ? function_of(state) : nullptr;
   std::array<DLTensor, kInputs + 1> views{};
   void* stream = nullptr;
   if (function == nullptr || !read_inputs(std::span(*tensors).first(kInputs), views, stream)) {
@@ -114,6 +119,7 @@ PyObject* call_directly(PyObject* self, PyObject* positional, PyObject* keywords
   }
 
   PyObject* out = std::get<kInputs>(*tensors);
+  if (out != nullptr && !shortcut->torch.note_write(out)) return nullptr;
   Py_IncRef(out);
   if (out == nullptr) out = shortcut->torch.empty_like(tensors->front(), views.front());
   if (out == nullptr) return nullptr;
@@ -124,6 +130,16 @@ PyObject* call_directly(PyObject* self, PyObject* positional, PyObject* keywords
   Py_DecRef(out);
   return is_read ? PyObject_CallNoArgs(shortcut->raise_pending)
                  : call_in_python(self, positional, keywords);
+}
+
+// The state is held throughout, since another thread may replace it.
+template <int kInputs>
+PyObject* call_directly(PyObject* self, PyObject* positional, PyObject* keywords) {
+  PyObject* const state = PyObject_GetAttr(self, shortcut->state_name);
+  PyObject* const out =
+      state == nullptr ? nullptr : call_with<kInputs>(state, self, positional, keywords);
+  Py_DecRef(state);
+  return out;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/argument.h"
 #include "core/fail.h"
 
 // A braced list is evaluated from left to right, which is the order in which these read.
@@ -56,20 +57,35 @@ ExpertsSpec read_experts(Arguments& arguments) {
           .precise = arguments.boolean("precise"),
           .interleaved = arguments.boolean("interleaved"),
           .weight_on_input = arguments.boolean("weight_on_input"),
-          .identity_experts = arguments.integer("identity_experts")};
+          .identity_experts = arguments.integer("identity_experts"),
+          .up = arguments.skip_none() ? std::nullopt : std::optional(weights("up")),
+          .up_bias = arguments.optional(&Arguments::weight, "up_bias"),
+          .up_scale = arguments.optional(&Arguments::scales, "up_scale"),
+          .expert_map = arguments.optional(&Arguments::weight, "expert_map"),
+          .output_scale = arguments.real("output_scale")};
 }
 
 LayerSpec read_layer(Arguments& arguments) {
-  LayerSpec spec{.router_weight = arguments.weight("router_weight"),
-                 .routing = read_routing(arguments),
-                 .experts = read_experts(arguments),
-                 .selection_bias = arguments.optional(&Arguments::weight, "selection_bias"),
-                 .logit_bias = arguments.optional(&Arguments::weight, "logit_bias")};
+  LayerSpec spec{
+      .router_weight = arguments.optional(&Arguments::weight, "router_weight").value_or(Tensor{}),
+      .routing = read_routing(arguments),
+      .experts = read_experts(arguments),
+      .selection_bias = arguments.optional(&Arguments::weight, "selection_bias"),
+      .logit_bias = arguments.optional(&Arguments::weight, "logit_bias")};
   if (arguments.boolean("shared")) spec.shared = read_experts(arguments);
   spec.shared_gate = arguments.optional(&Arguments::weight, "shared_gate");
   spec.expert_scale = arguments.optional(&Arguments::weight, "expert_scale");
   spec.expert_table = arguments.optional(&Arguments::weight, "expert_table");
+  spec.router_has_own_input = arguments.boolean("router_has_own_input");
   return spec;
+}
+
+DType read_input_dtype(Arguments& arguments) {
+  const std::string_view name = arguments.text("dtype");
+  for (const DType dtype : kFloatTypes) {
+    if (name == to_string(dtype)) return dtype;
+  }
+  fail("dtype: expected float32, float16 or bfloat16, got '{}'", name);
 }
 
 std::string routing_json(const Routing& routing) {

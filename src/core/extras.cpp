@@ -17,7 +17,18 @@ void check_tensor(std::string_view name, const std::optional<Tensor>& tensor, co
       .has_data();
 }
 
+void check_skip(const Extras& extras, const Argument& x) {
+  check_tensor("skip", extras.skip, {x.tensor.shape[0]}, "[T]", std::array{DType::kBool}, x);
+}
+
 void check_fits_layer(const LayerSpec& spec, const Extras& extras) {
+  if (spec.has_router_weight()) {
+    if (extras.logits) fail("logits: expected none, as the layer has a router_weight");
+  } else if (!extras.logits) {
+    fail("logits: expected [T, E] of them, as the layer has no router_weight, got none");
+  } else if (extras.router_input) {
+    fail("router_input: expected none, as the layer has no router_weight");
+  }
   if (spec.expert_table && !extras.token_ids && !extras.replay) {
     fail("token_ids: expected one for each token, as the layer has an expert_table, got none");
   }
@@ -42,6 +53,8 @@ void check_apart_from_inputs(const Argument& output, const Extras& extras) {
   check_apart(output, "token_ids", extras.token_ids);
   check_apart(output, "bias_rows", extras.bias_rows);
   check_apart(output, "replay", extras.replay);
+  check_apart(output, "logits", extras.logits);
+  check_apart(output, "skip", extras.skip);
 }
 
 }  // namespace
@@ -81,6 +94,9 @@ void check_extras(const LayerSpec& spec, const Argument& x, const Extras& extras
   check_tensor("replay", extras.replay, {tokens, spec.routing.top_k}, "[T, k]", kIdTypes, x);
   check_tensor("counts", extras.counts, {spec.routing.num_experts}, "[E]", std::array{DType::kI64},
                x);
+  check_tensor("logits", extras.logits, {tokens, spec.routing.num_experts}, "[T, E]", kFloatTypes,
+               x);
+  check_skip(extras, x);
 
   const auto check_output = [&](const Argument& output) {
     check_apart_from_inputs(output, extras);
@@ -97,6 +113,21 @@ void check_extras(const LayerSpec& spec, const Argument& x, const Extras& extras
   check_output(ids);
   check_output(weights);
   for (const Argument& output : outputs) output.is_apart_from(ids).is_apart_from(weights);
+}
+
+void check_experts_extras(const Argument& x, const Extras& extras, const Argument& out) {
+  const auto refuse = [](std::string_view name, const auto& field) {
+    if (field) fail("{}: expected none for experts alone, which have no router", name);
+  };
+  refuse("router_input", extras.router_input);
+  refuse("token_ids", extras.token_ids);
+  refuse("bias_rows", extras.bias_rows);
+  refuse("replay", extras.replay);
+  refuse("record", extras.record);
+  refuse("counts", extras.counts);
+  refuse("logits", extras.logits);
+  check_skip(extras, x);
+  check_apart(out, "skip", extras.skip);
 }
 
 }  // namespace moefuse

@@ -19,4 +19,7 @@ void check_written_choice(const Argument& ids, const Argument& weights, const Ro
 void check_extras(const LayerSpec& spec, const Argument& x, const Extras& extras,
                   std::initializer_list<Argument> outputs);
 
+// The same for experts alone, which have no use for what concerns a router.
+void check_experts_extras(const Argument& x, const Extras& extras, const Argument& out);
+
 }  // namespace moefuse

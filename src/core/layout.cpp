@@ -19,9 +19,10 @@ std::optional<ScaleBlock> block_of(const Tensor& weights, const std::optional<Te
   if (scales->shape[1] == 1) parts = 1;
   if (scales->shape[1] % parts != 0) return std::nullopt;
   const auto rows = block_side(weights.shape[1] / parts, scales->shape[1] / parts,
-                               {kScaleBlock, kSmallScaleBlock, 1});
-  const auto columns = block_side(weights.shape[2] * values_per_element(weights.dtype),
-                                  scales->shape[2], {kScaleBlock, kSmallScaleBlock});
+                               {kScaleBlock, kHalfScaleBlock, kSmallScaleBlock, 1});
+  const auto columns =
+      block_side(weights.shape[2] * values_per_element(weights.dtype), scales->shape[2],
+                 {kScaleBlock, kHalfScaleBlock, kSmallScaleBlock});
   if (!rows || !columns) return std::nullopt;
   return ScaleBlock{*rows, *columns};
 }

@@ -13,6 +13,8 @@ bool is_transposed(const Tensor& tensor);
 
 // How many values in a row of 4-bit weights share a scale, and the narrowest block of any format.
 inline constexpr int kSmallScaleBlock = 32;
+// What is left of the usual block where a column shard cuts it.
+inline constexpr int kHalfScaleBlock = kScaleBlock / 2;
 
 // The weights that share one scale.
 struct ScaleBlock {

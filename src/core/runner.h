@@ -12,8 +12,8 @@ class Runner {
  public:
   virtual ~Runner() = default;
 
-  virtual void run_experts(const Tensor& x, const Choice& choice, const Tensor& out,
-                           Stream stream) const = 0;
+  virtual void run_experts(const Tensor& x, const Choice& choice, const Tensor& out, Stream stream,
+                           const Extras& extras) const = 0;
   virtual void run_layer(const Tensor& x, const Tensor& out, Stream stream,
                          const Extras& extras) const = 0;
   virtual void run_router(const Tensor& x, const Choice& choice, Stream stream,
@@ -26,8 +26,8 @@ class Runner {
                                Stream /*stream*/) const {
     throw ArgumentError("x: expected unquantised tokens on this device, got FP8 ones");
   }
-  // For experts alone, it is for one slot to a token.
-  virtual void warm(DType /*input*/) const {}
+  virtual void warm(DType /*input*/, int /*top_k*/) const {}
+  virtual std::size_t scratch_bytes(std::int64_t /*tokens*/, int /*top_k*/) const { return 0; }
 };
 
 }  // namespace moefuse::detail

@@ -19,7 +19,7 @@ struct DTypeInfo {
 };
 
 // In the order of `DType`.
-constexpr std::array<DTypeInfo, 15> kDTypes = {{{"float32", 4},
+constexpr std::array<DTypeInfo, 16> kDTypes = {{{"float32", 4},
                                                 {"float16", 2},
                                                 {"bfloat16", 2},
                                                 {"float8_e4m3fn", 1},
@@ -33,7 +33,8 @@ constexpr std::array<DTypeInfo, 15> kDTypes = {{{"float32", 4},
                                                 {"gguf_q4_k", 144},
                                                 {"gguf_q5_k", 176},
                                                 {"gguf_q6_k", 210},
-                                                {"gguf_mxfp4", 17}}};
+                                                {"gguf_mxfp4", 17},
+                                                {"bool", 1}}};
 
 const DTypeInfo& info(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)); }
 

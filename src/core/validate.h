@@ -28,7 +28,7 @@ void validate_has_data(const LayerSpec& spec);
 void validate_route_call(const Tensor& logits, const Routing& routing,
                          const std::optional<Tensor>& selection_bias, const Choice& choice);
 void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choice& choice,
-                           const Tensor& out);
+                           const Tensor& out, const Extras& extras = {});
 void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out,
                          const Extras& extras = {});
 void validate_router_call(const LayerSpec& spec, const Tensor& x, const Choice& choice,

@@ -48,7 +48,7 @@ void validate_route_call(const Tensor& logits, const Routing& routing,
 }
 
 void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choice& choice,
-                           const Tensor& out) {
+                           const Tensor& out, const Extras& extras) {
   const Argument input{"x", x};
   const Argument ids{"ids", choice.ids};
   const Argument weights{"weights", choice.weights};
@@ -68,6 +68,7 @@ void validate_experts_call(const ExpertsSpec& spec, const Tensor& x, const Choic
 
   check_output(output, input);
   output.is_apart_from(ids).is_apart_from(weights);
+  check_experts_extras(input, extras, output);
 }
 
 void validate_layer_call(const LayerSpec& spec, const Tensor& x, const Tensor& out,

@@ -11,6 +11,8 @@ namespace moefuse {
 namespace {
 
 constexpr std::int64_t kWidthMultiple = 32;
+// For I, where a value takes a byte or more. Rows then start on 16 bytes and are whole vectors.
+constexpr std::int64_t kNarrowWidthMultiple = 16;
 
 constexpr std::array kWeightTypes = {DType::kF32,      DType::kF16,      DType::kBF16,
                                      DType::kF8E4M3,   DType::kF4E2M1x2, DType::kI4x2,
@@ -49,14 +51,15 @@ void check_groups(const Routing& routing) {
   }
 }
 
-bool is_width(std::int64_t width) {
-  return width > 0 && width <= kMaxWidth && width % kWidthMultiple == 0;
+bool is_width(std::int64_t width, std::int64_t multiple = kWidthMultiple) {
+  return width > 0 && width <= kMaxWidth && width % multiple == 0;
 }
 
-void check_width(const Argument& weights, std::string_view letter, std::int64_t width) {
-  if (!is_width(width)) {
+void check_width(const Argument& weights, std::string_view letter, std::int64_t width,
+                 std::int64_t multiple) {
+  if (!is_width(width, multiple)) {
     fail("{}: expected {} to be a multiple of {} from {} to {}, got {} in shape {}", weights.name,
-         letter, kWidthMultiple, kWidthMultiple, kMaxWidth, width, to_string(weights.tensor.shape));
+         letter, multiple, multiple, kMaxWidth, width, to_string(weights.tensor.shape));
   }
 }
 
@@ -85,17 +88,20 @@ void check_scale(const Argument& weights, const std::optional<Tensor>& scale,
          to_string(scale->shape));
   }
   if (!scale || !block) {
-    fail("{}: expected shape {} and C = 32, 128 or all columns, for {} weights of shape {}, got {}",
-         name, axes, to_string(format), to_string(weights.tensor.shape),
-         scale ? to_string(scale->shape) : "none");
+    fail(
+        "{}: expected shape {} and C = 32, 64, 128 or all columns, for {} weights of shape {}, got "
+        "{}",
+        name, axes, to_string(format), to_string(weights.tensor.shape),
+        scale ? to_string(scale->shape) : "none");
   }
   Argument{name, *scale}.has_dtype(kScaleTypes).is_on_device_of(weights).has_rows();
 }
 
 std::string_view gate_up_scale_axes(const ExpertsSpec& spec) {
   if (spec.interleaved) return "[E, 2I/R, ceil(H/C)] with R = 1 or all interleaved rows";
-  return spec.activation.has_gate() ? "[E, 2 ceil(I/R), ceil(H/C)] with R = 1, 32, 128 or all rows"
-                                    : "[E, ceil(I/R), ceil(H/C)] with R = 1, 32, 128 or all rows";
+  return gate_up_parts(spec) == 2
+             ? "[E, 2 ceil(I/R), ceil(H/C)] with R = 1, 32, 64, 128 or all rows"
+             : "[E, ceil(I/R), ceil(H/C)] with R = 1, 32, 64, 128 or all rows";
 }
 
 void check_bound(const std::string& name, std::optional<float> bound) {
@@ -158,8 +164,8 @@ void check_matrices(const Argument& gate_up, const Argument& down, bool has_both
   const int packing = values_per_element(gate_up.tensor.dtype);
   const std::int64_t inner = has_both ? shape[1] / 2 : shape[1];
   const std::int64_t hidden = shape[2] * packing;
-  check_width(gate_up, "H", hidden);
-  check_width(gate_up, "I", inner);
+  check_width(gate_up, "H", hidden, kWidthMultiple);
+  check_width(gate_up, "I", inner, packing == 1 ? kNarrowWidthMultiple : kWidthMultiple);
   check_down(down, gate_up, hidden, inner);
 }
 
@@ -167,15 +173,12 @@ void check_up(const ExpertsSpec& spec, const Argument& gate, const std::string& 
   const std::string name = prefix + "up";
   if (!spec.up) {
     if (spec.up_bias) fail("{0}_bias: expected {0} to go with it, got none", name);
+    if (spec.up_scale) fail("{0}_scale: expected {0} to go with it, got none", name);
     return;
   }
   if (!spec.activation.has_gate() || spec.interleaved) {
     fail("{}: expected none with {}", name,
          spec.interleaved ? "interleaved rows" : "an activation that has no gate");
-  }
-  if (needs_scales(gate.tensor.dtype)) {
-    fail("{}: expected {} up rows in {}, right after each expert's gate rows", name,
-         to_string(gate.tensor.dtype), gate.name);
   }
   const Argument up{name, *spec.up};
   up.has_dtype_of(gate).has_shape(gate.tensor.shape, "of the gate").is_on_device_of(gate);
@@ -183,6 +186,38 @@ void check_up(const ExpertsSpec& spec, const Argument& gate, const std::string& 
   if (spec.up_bias) {
     check_floats({name + "_bias", *spec.up_bias}, {spec.num_experts(), spec.expert_width()},
                  "[E, I]", up);
+  }
+}
+
+// Comes after the check of the gate's scales.
+void check_up_scale(const ExpertsSpec& spec, const std::string& prefix) {
+  if (!spec.up) return;
+  const std::string name = prefix + "up_scale";
+  const std::string gate_name = prefix + "gate_up_scale";
+  if (spec.gate_up_scale && spec.up_scale) {
+    const Argument gate{gate_name, *spec.gate_up_scale};
+    Argument{name, *spec.up_scale}
+        .has_shape(gate.tensor.shape, "of the gate's scales")
+        .has_dtype_of(gate)
+        .is_on_device_of(gate)
+        .has_rows();
+  } else if (spec.gate_up_scale) {
+    fail("{}: expected scales like {}, got none", name, gate_name);
+  } else if (spec.up_scale) {
+    fail("{}: expected none with {} weights", name, to_string(spec.up->dtype));
+  }
+}
+
+void check_map(const Argument& map, const ExpertsSpec& spec) {
+  map.has_rank(1, "[E]")
+      .has_dtype(DType::kI32)
+      .is_on_device_of({"gate_up", spec.gate_up})
+      .has_rows();
+  if (map.tensor.shape[0] < 1 || map.tensor.shape[0] > kMaxExperts) {
+    fail("expert_map: expected 1 to {} entries, got {}", kMaxExperts, map.tensor.shape[0]);
+  }
+  if (spec.identity_experts > 0) {
+    fail("identity_experts: expected none beside an expert_map, as every rank would add them");
   }
 }
 
@@ -206,8 +241,9 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
     fail("{}precise: not implemented for GGUF formats, whose activations have 8 bits", prefix);
   }
   check_scale(gate_up, spec.gate_up_scale, gate_up_block(spec), gate_up_scale_axes(spec));
+  check_up_scale(spec, prefix);
   check_scale(down, spec.down_scale, down_block(spec),
-              "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 128 or all rows");
+              "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 64, 128 or all rows");
   const int experts = spec.num_experts();
   if (spec.gate_up_bias) {
     check_floats({gate_up_name + "_bias", *spec.gate_up_bias}, {experts, spec.gate_up.shape[1]},
@@ -224,6 +260,13 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
 }
 
 void check_shared(const ExpertsSpec& shared, const ExpertsSpec& routed) {
+  if (routed.expert_map) {
+    fail("shared: expected no shared expert beside an expert_map, as every rank would add it");
+  }
+  if (shared.expert_map) fail("shared.expert_map: expected none for a shared expert");
+  if (shared.output_scale != 1.0F) {
+    fail("shared.output_scale: expected 1, got {}", shared.output_scale);
+  }
   check_experts(shared, "shared.");
   const int packing = values_per_element(shared.gate_up.dtype);
   if (routed.hidden_width() % packing != 0) {
@@ -243,7 +286,12 @@ void check_router(const LayerSpec& spec, const Argument& neighbour) {
   const Dims& shape = spec.router_weight.shape;
   const std::int64_t width =
       shape.rank() == 2 && is_width(shape[1]) ? shape[1] : spec.experts.hidden_width();
-  check_floats({"router_weight", spec.router_weight}, {experts, width}, "[E, H]", neighbour);
+  if (spec.has_router_weight()) {
+    check_floats({"router_weight", spec.router_weight}, {experts, width}, "[E, H]", neighbour);
+  } else if (spec.logit_bias || spec.router_has_own_input) {
+    fail("{}: expected a router_weight to go with it, got none",
+         spec.logit_bias ? "logit_bias" : "router_has_own_input");
+  }
   if (spec.selection_bias) {
     const Tensor& bias = *spec.selection_bias;
     const bool has_rows = bias.rank() == 2 && bias.shape[0] > 0;
@@ -285,6 +333,8 @@ void check_has_data(const ExpertsSpec& spec, const std::string& prefix) {
   check_has_data(prefix + "down_bias", spec.down_bias);
   check_has_data(prefix + "up", spec.up);
   check_has_data(prefix + "up_bias", spec.up_bias);
+  check_has_data(prefix + "up_scale", spec.up_scale);
+  check_has_data(prefix + "expert_map", spec.expert_map);
 }
 
 }  // namespace
@@ -302,16 +352,20 @@ void validate(const Routing& routing) {
 
 void validate(const Activation& activation) { check_activation(activation, ""); }
 
-void validate(const ExpertsSpec& spec) { check_experts(spec, ""); }
+void validate(const ExpertsSpec& spec) {
+  check_experts(spec, "");
+  check_finite("output_scale", spec.output_scale);
+  if (spec.expert_map) check_map({"expert_map", *spec.expert_map}, spec);
+}
 
 void validate(const LayerSpec& spec) {
   validate(spec.routing);
   validate(spec.experts);
-  const int identities = spec.experts.identity_experts;
-  const int experts = spec.experts.num_experts() + identities;
-  if (spec.routing.num_experts != experts) {
-    fail("num_experts: expected {}, the experts in gate_up{}, got {}", experts,
-         identities > 0 ? " and the identity_experts" : "", spec.routing.num_experts);
+  if (spec.routing.num_experts != spec.experts.num_ids()) {
+    fail("num_experts: expected {}, the {}{}, got {}", spec.experts.num_ids(),
+         spec.experts.expert_map ? "entries of expert_map" : "experts in gate_up",
+         spec.experts.identity_experts > 0 ? " and the identity_experts" : "",
+         spec.routing.num_experts);
   }
   const Argument gate_up{"gate_up", spec.experts.gate_up};
   check_router(spec, gate_up);
@@ -327,7 +381,7 @@ void validate(const LayerSpec& spec) {
 void validate_has_data(const ExpertsSpec& spec) { check_has_data(spec, ""); }
 
 void validate_has_data(const LayerSpec& spec) {
-  check_has_data("router_weight", spec.router_weight);
+  if (spec.has_router_weight()) check_has_data("router_weight", spec.router_weight);
   check_has_data("selection_bias", spec.selection_bias);
   check_has_data("logit_bias", spec.logit_bias);
   check_has_data("shared_gate", spec.shared_gate);

@@ -65,6 +65,10 @@ void load_choice(const Choice& choice, std::int64_t token, int num_experts, std:
   }
 }
 
+bool is_skipped(const Extras& extras, std::int64_t token) {
+  return extras.skip && row_of<std::uint8_t>(*extras.skip, 0)[token] != 0;
+}
+
 // From the replayed ids, the table or the ranking. Slots that none of them fills stay skipped.
 void fill_slots(const LayerSpec& spec, const Extras& extras, std::int64_t token,
                 std::span<const float> logits, std::span<Slot> slots) {
@@ -74,6 +78,7 @@ void fill_slots(const LayerSpec& spec, const Extras& extras, std::int64_t token,
     weigh(logits, routing, slots);
   };
   std::ranges::fill(slots, Slot{});
+  if (is_skipped(extras, token)) return;
   if (extras.replay) {
     take(*extras.replay, token);
   } else if (spec.expert_table && extras.token_ids) {
@@ -95,6 +100,14 @@ void scale_slots(const Tensor& expert_scale, std::span<Slot> slots) {
     float scale = 0;
     load_row(expert_scale, 0, slot.expert, {&scale, 1});
     slot.weight *= scale;
+  }
+}
+
+// Turns ids into places among the experts that are held here.
+void map_slots(const Tensor& expert_map, int num_experts, std::span<Slot> slots) {
+  for (Slot& slot : slots) {
+    if (slot.expert == Slot::kSkipped) continue;
+    slot.expert = static_cast<std::int32_t>(load_id(expert_map, 0, slot.expert, num_experts));
   }
 }
 
@@ -128,10 +141,7 @@ class Chunk {
   }
 
   void route(const LayerSpec& spec, const Extras& extras) {
-    const Rows input =
-        extras.router_input ? load(*extras.router_input, x_.count, work_.router_input) : x_;
-    const Rows logits = work_.logits.take(x_.count, spec.routing.num_experts);
-    compute_logits(spec.router_weight, spec.logit_bias, input, logits);
+    const Rows logits = logits_for(spec, extras);
     parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
       fill_slots(spec, extras, first_ + t, logits[t], slots_of(t));
       if (spec.expert_scale) scale_slots(*spec.expert_scale, slots_of(t));
@@ -140,9 +150,9 @@ class Chunk {
     if (extras.counts) count_slots(work_.slots, *extras.counts);
   }
 
-  void read(const Choice& choice, int num_experts) {
+  void read(const Choice& choice, int num_ids, const Extras& extras) {
     for (std::int64_t t = 0; t < x_.count; ++t) {
-      load_choice(choice, first_ + t, num_experts, slots_of(t));
+      load_choice(choice, first_ + t, is_skipped(extras, first_ + t) ? 0 : num_ids, slots_of(t));
     }
   }
 
@@ -158,8 +168,10 @@ class Chunk {
     }
   }
 
-  void run_experts(const LayerSpec& spec, const Tensor& out) {
-    work_.routed.run(spec.experts, x_, work_.slots);
+  void run_experts(const LayerSpec& spec, const Tensor& out, const Extras& extras) {
+    const ExpertsSpec& routed = spec.experts;
+    if (routed.expert_map) map_slots(*routed.expert_map, routed.num_experts(), work_.slots);
+    work_.routed.run(routed, x_, work_.slots);
     if (spec.shared) {
       work_.shared_slots.assign(x_.count, {.expert = 0, .weight = 1.0F});
       if (spec.shared_gate) gate_shared(*spec.shared_gate);
@@ -168,8 +180,11 @@ class Chunk {
     parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
       const std::span<float> sum = x_[t];  // The input has served.
       std::fill(sum.begin(), sum.end(), 0.0F);
-      work_.routed.add_outputs(t, sum);
-      if (spec.shared) work_.shared.add_outputs(t, sum);
+      if (!is_skipped(extras, first_ + t)) {
+        work_.routed.add_outputs(t, sum);
+        for (float& value : sum) value *= routed.output_scale;
+        if (spec.shared) work_.shared.add_outputs(t, sum);
+      }
       store_row(sum, out, first_ + t);
     });
   }
@@ -180,6 +195,15 @@ class Chunk {
     parallel_for(count, kTokenGrain,
                  [&](std::int64_t t) { load_row(tensor, first_ + t, 0, rows[t]); });
     return rows;
+  }
+
+  Rows logits_for(const LayerSpec& spec, const Extras& extras) {
+    if (extras.logits) return load(*extras.logits, x_.count, work_.logits);
+    const Rows input =
+        extras.router_input ? load(*extras.router_input, x_.count, work_.router_input) : x_;
+    const Rows logits = work_.logits.take(x_.count, spec.routing.num_experts);
+    compute_logits(spec.router_weight, spec.logit_bias, input, logits);
+    return logits;
   }
 
   void gate_shared(const Tensor& gate) {
@@ -203,11 +227,11 @@ class Runner final : public detail::Runner {
  public:
   explicit Runner(LayerSpec spec) : spec_(std::move(spec)) {}
 
-  void run_experts(const Tensor& x, const Choice& choice, const Tensor& out,
-                   Stream /*stream*/) const override {
+  void run_experts(const Tensor& x, const Choice& choice, const Tensor& out, Stream /*stream*/,
+                   const Extras& extras) const override {
     for_each_chunk(x, choice.ids.shape[1], [&](Chunk chunk) {
-      chunk.read(choice, spec_.experts.num_experts() + spec_.experts.identity_experts);
-      chunk.run_experts(spec_, out);
+      chunk.read(choice, spec_.experts.num_ids(), extras);
+      chunk.run_experts(spec_, out, extras);
     });
   }
 
@@ -215,7 +239,7 @@ class Runner final : public detail::Runner {
                  const Extras& extras) const override {
     for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
       chunk.route(spec_, extras);
-      chunk.run_experts(spec_, out);
+      chunk.run_experts(spec_, out, extras);
     });
   }
 

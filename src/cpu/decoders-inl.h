@@ -11,6 +11,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -110,7 +111,7 @@ struct BF16Decoder : Unscaled<std::uint16_t> {
 class Fp8Decoder : public Scaled<std::int8_t> {
  public:
   static constexpr std::int64_t run_length(const Weights& weights) {
-    return weights.block.columns == kSmallScaleBlock ? kSmallScaleBlock : kLongestRun;
+    return std::min(weights.block.columns, kLongestRun);
   }
 
   HWY_INLINE void start_run(const Weights& weights, std::int64_t column) {

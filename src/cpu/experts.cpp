@@ -167,11 +167,10 @@ void ExpertPass::project_up(const ExpertsSpec& spec, const Batch& batch, std::in
   const std::int64_t stride = 2 * columns;
   alignas(64) std::array<float, kStagedFloats> storage;
   const std::int64_t step = spec.interleaved ? 2 : 1;
-  const auto project = [&](const Tensor& matrices, const std::optional<Tensor>& biases, Part part,
-                           float* out) {
+  const auto project = [&](const Tensor& matrices, const std::optional<Tensor>& scales,
+                           const std::optional<Tensor>& biases, Part part, float* out) {
     const Rows rows{out, batch.size, step * columns, stride};
-    const Weights weights =
-        weights_of(matrices, spec.gate_up_scale, gate_up_block(spec), batch.expert, part);
+    const Weights weights = weights_of(matrices, scales, gate_up_block(spec), batch.expert, part);
     if (is_gguf(weights.dtype)) {
       multiply_int8(weights, step * first_column, int8_inputs_.batch(batch.first, batch.size),
                     rows);
@@ -186,12 +185,13 @@ void ExpertPass::project_up(const ExpertsSpec& spec, const Batch& batch, std::in
     const std::int64_t first_bias = part == Part::kFromMiddle ? hidden_.width : 0;
     add_bias(biases, batch.expert, first_bias + step * first_column, rows);
   };
-  project(spec.gate_up, spec.gate_up_bias, Part::kFromStart, storage.data());
+  project(spec.gate_up, spec.gate_up_scale, spec.gate_up_bias, Part::kFromStart, storage.data());
   const std::int64_t first_up = spec.up || gate_up_parts(spec) == 2 ? columns : step - 1;
   if (spec.up) {
-    project(*spec.up, spec.up_bias, Part::kFromStart, &storage[first_up]);
+    project(*spec.up, spec.up_scale, spec.up_bias, Part::kFromStart, &storage[first_up]);
   } else if (gate_up_parts(spec) == 2) {
-    project(spec.gate_up, spec.gate_up_bias, Part::kFromMiddle, &storage[first_up]);
+    project(spec.gate_up, spec.gate_up_scale, spec.gate_up_bias, Part::kFromMiddle,
+            &storage[first_up]);
   }
   for (std::int64_t row = 0; row < batch.size; ++row) {
     const float* values = &storage[row * stride];

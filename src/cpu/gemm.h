@@ -19,7 +19,7 @@ inline constexpr int kPanelRows = 12;
 struct Weights {
   const void* data = nullptr;
   DType dtype = DType::kF32;
-  // A multiple of 32, so that rows are whole vectors.
+  // A multiple of 16, so that rows are whole vectors.
   std::int64_t columns = 0;
   std::int64_t stride = 0;
   // Of quantised weights: one for each block.

@@ -8,6 +8,7 @@ target_sources(moefuse PRIVATE
   call.cpp
   compiler.cpp
   configs.cpp
+  counters.cpp
   device.cpp
   disk_cache.cpp
   driver.cpp

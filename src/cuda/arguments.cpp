@@ -102,12 +102,16 @@ TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form) {
 
 BankWeights bank_weights(const ExpertsSpec& experts) {
   const RowForm form = row_form(experts);
-  const int parts = experts.activation.has_gate() ? 2 : 1;
+  const int parts = experts.activation.has_gate() && !experts.up ? 2 : 1;
+  const std::optional<ScaleBlock> block = gate_up_block(experts);
   const auto gate_up = [&](int part) {
-    return matrix_weights(experts.gate_up, experts.gate_up_scale, gate_up_block(experts),
-                          experts.gate_up_bias, {part, parts, experts.interleaved}, form);
+    return matrix_weights(experts.gate_up, experts.gate_up_scale, block, experts.gate_up_bias,
+                          {part, parts, experts.interleaved}, form);
   };
-  return {{gate_up(0), gate_up(parts - 1),
+  return {{gate_up(0),
+           experts.up
+               ? matrix_weights(*experts.up, experts.up_scale, block, experts.up_bias, {}, form)
+               : gate_up(parts - 1),
            matrix_weights(experts.down, experts.down_scale, down_block(experts), experts.down_bias,
                           {}, form)}};
 }

@@ -11,36 +11,25 @@
 namespace moefuse::cuda {
 namespace {
 
-// The buffer seldom moves, so one layout gives both the size and the addresses.
-Workspace workspace_in(ScratchLease& scratch, const PipelineConfig& config, int tokens,
-                       bool ids_are_given) {
-  const auto layout_at = [&](void* base) {
-    return lay_out_workspace(config.routing, config.experts, tokens, ids_are_given, base);
-  };
-  void* const base = scratch.data();
-  const WorkspaceLayout layout = layout_at(base);
-  void* const reserved = scratch.reserve(layout.bytes);
-  return reserved == base ? layout.buffers : layout_at(reserved).buffers;
-}
-
 class Runner final : public detail::Runner {
  public:
   explicit Runner(LayerSpec spec) : constants_(constant_params(spec)), spec_(std::move(spec)) {}
 
-  void run_experts(const Tensor& x, const Choice& choice, const Tensor& out,
-                   Stream stream) const override {
-    run_experts(x, nullptr, choice, out, stream);
+  void run_experts(const Tensor& x, const Choice& choice, const Tensor& out, Stream stream,
+                   const Extras& extras) const override {
+    run_experts(x, nullptr, choice, out, stream, extras);
   }
 
   void run_fp8_experts(const Tensor& codes, const Tensor& scales, const Choice& choice,
                        const Tensor& out, Stream stream) const override {
-    run_experts(codes, &scales, choice, out, stream);
+    run_experts(codes, &scales, choice, out, stream, {});
   }
 
   void run_layer(const Tensor& x, const Tensor& out, Stream stream,
                  const Extras& extras) const override {
     const Pipeline& pipeline = pipeline_for(CallKind::of(x, extras, spec_.routing.top_k));
-    for_each_launch(pipeline, x, extras.replay || spec_.expert_table, stream, [&](Launch& launch) {
+    const bool ids_may_repeat = extras.replay || spec_.expert_table || spec_.experts.expert_map;
+    for_each_launch(pipeline, x, ids_may_repeat, stream, extras, [&](Launch& launch) {
       launch.add_router(spec_, x, extras);
       launch.add_experts(x, out);
       pipeline.run(launch.params, stream);
@@ -51,17 +40,17 @@ class Runner final : public detail::Runner {
   void run_router(const Tensor& x, const Choice& choice, Stream stream,
                   const Extras& extras) const override {
     const Pipeline& pipeline = pipeline_for(CallKind::of(x, extras, spec_.routing.top_k));
-    for_each_launch(pipeline, x, false, stream, [&](Launch& launch) {
+    for_each_launch(pipeline, x, false, stream, extras, [&](Launch& launch) {
       launch.add_router(spec_, x, extras);
       launch.add_record(choice);
-      pipeline.run(launch.params, stream);
+      if (spec_.has_router_weight()) pipeline.run(launch.params, stream);
       pipeline.route({launch.params.source, launch.tokens}, stream);
     });
   }
 
   void run_shared_gate(const Tensor& x, const Tensor& weights, Stream stream) const override {
     const Pipeline& pipeline = pipeline_for(CallKind::of(x, {}, spec_.routing.top_k));
-    for_each_launch(pipeline, x, false, stream, [&](Launch& launch) {
+    for_each_launch(pipeline, x, false, stream, {}, [&](Launch& launch) {
       launch.params.x = launch.rows_of(x);
       launch.params.gate_tokens = launch.tokens;
       launch.params.workspace.shared_weights = static_cast<float*>(launch.rows_of(weights).data);
@@ -69,7 +58,16 @@ class Runner final : public detail::Runner {
     });
   }
 
-  void warm(DType input) const override { pipeline_for({input, input, spec_.routing.top_k, true}); }
+  void warm(DType input, int top_k) const override { pipeline_for({input, input, top_k, true}); }
+
+  // The layout does not depend on the dtype of x.
+  std::size_t scratch_bytes(std::int64_t tokens, int top_k) const override {
+    const PipelineConfig config = pipeline_config(spec_, {DType::kBF16, DType::kBF16, top_k, true});
+    const auto chunk =
+        std::min<std::int64_t>(tokens, max_chunk_tokens(config.routing, config.experts));
+    return lay_out_workspace(config.routing, config.experts, static_cast<int>(chunk), true)
+        .size.bytes;
+  }
 
  private:
   int device() const { return spec_.experts.gate_up.device.index; }
@@ -81,40 +79,47 @@ class Runner final : public detail::Runner {
   }
 
   void run_experts(const Tensor& x, const Tensor* scales, const Choice& choice, const Tensor& out,
-                   Stream stream) const {
+                   Stream stream, const Extras& extras) const {
     const int top_k = static_cast<int>(choice.ids.shape[1]);
     const Pipeline& pipeline = pipeline_for(CallKind::of(x, {}, top_k));
-    for_each_launch(pipeline, x, true, stream, [&](Launch& launch) {
+    for_each_launch(pipeline, x, true, stream, extras, [&](Launch& launch) {
       if (scales != nullptr) launch.params.x_scales = launch.rows_of(*scales);
       launch.add_choice(choice);
+      launch.add_skip(extras);
       launch.add_experts(x, out);
       pipeline.run(launch.params, stream);
     });
   }
 
   template <typename Visit>
-  void for_each_launch(const Pipeline& pipeline, const Tensor& x, bool ids_are_given, Stream stream,
-                       Visit visit) const {
+  void for_each_launch(const Pipeline& pipeline, const Tensor& x, bool ids_may_repeat,
+                       Stream stream, const Extras& extras, Visit visit) const {
+    const auto tokens_from = [&](std::int64_t first) {
+      return static_cast<int>(std::min<std::int64_t>(x.shape[0] - first, pipeline.chunk_tokens()));
+    };
+    const auto layout = [&](int tokens, WorkspaceBase base) {
+      const PipelineConfig& config = pipeline.config();
+      return lay_out_workspace(config.routing, config.experts, tokens, ids_may_repeat, base);
+    };
     const ContextScope context(device());
-    ScratchLease scratch(device(), stream);
+    const ScratchLease scratch(device(), stream, layout(tokens_from(0), {}).size, extras.scratch);
     for (std::int64_t first = 0; first < x.shape[0]; first += pipeline.chunk_tokens()) {
-      const auto tokens = std::min<std::int64_t>(x.shape[0] - first, pipeline.chunk_tokens());
-      Launch launch = {constants_, first, static_cast<int>(tokens)};
-      launch.params.workspace =
-          workspace_in(scratch, pipeline.config(), launch.tokens, ids_are_given);
+      Launch launch = {constants_, first, tokens_from(first)};
+      launch.params.workspace = layout(launch.tokens, {scratch.counters(), scratch.data()}).buffers;
       visit(launch);
     }
   }
 
   LayerParams constants_;
   LayerSpec spec_;
+  std::shared_ptr<void> scratch_share_ = share_scratch();
   mutable Memo<CallKind, Pipeline> pipelines_;
 };
 
 }  // namespace
 
 std::unique_ptr<detail::Runner> make_runner(const ExpertsSpec& spec) {
-  return make_runner(LayerSpec{.routing = {.top_k = 1}, .experts = spec});
+  return make_runner(LayerSpec{.experts = spec});
 }
 
 std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec) {

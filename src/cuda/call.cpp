@@ -9,7 +9,11 @@
 namespace moefuse::cuda {
 namespace {
 
-bool has_router(const LayerSpec& spec) { return spec.router_weight.rank() > 0; }
+RoutingConfig routing_of(const LayerSpec& spec, int top_k) {
+  if (spec.routing.num_experts == 0) return given_routing_config(spec.experts.num_ids(), top_k);
+  return routing_config(spec.routing, spec.has_router_weight() ? Logits::kOwn : Logits::kGiven,
+                        spec.selection_bias.has_value());
+}
 
 // Left alone, the kernel swaps the operands of every FP8 tile that is narrow enough.
 void choose_orientation(LayerParams& params) {
@@ -31,21 +35,18 @@ CallKind CallKind::of(const Tensor& x, const Extras& extras, int top_k) {
 }
 
 PipelineConfig pipeline_config(const LayerSpec& spec, CallKind call) {
-  const int num_ids = spec.experts.num_experts() + spec.experts.identity_experts;
+  const bool has_router = spec.has_router_weight();
   return {
       .input = {.x = element_of(call.x),
-                .router_width = has_router(spec) ? spec.router_width() : 0,
-                .router_input = has_router(spec) ? element_of(call.router_input) : Element::kBF16,
-                .router_weight =
-                    has_router(spec) ? element_of(spec.router_weight.dtype) : Element::kBF16,
+                .router_width = has_router ? spec.router_width() : 0,
+                .router_input = has_router ? element_of(call.router_input) : Element::kBF16,
+                .router_weight = has_router ? element_of(spec.router_weight.dtype) : Element::kBF16,
                 .has_logit_bias = spec.logit_bias.has_value(),
                 .logit_bias = matrix_of(spec.logit_bias).element,
                 .shared_gate = matrix_of(spec.shared_gate).element,
                 .aligned = call.aligned && has_aligned_rows(spec.router_weight) &&
                            (!spec.shared_gate || has_aligned_rows(*spec.shared_gate))},
-      .routing = has_router(spec)
-                     ? routing_config(spec.routing, DType::kF32, spec.selection_bias.has_value())
-                     : given_routing_config(num_ids, call.top_k),
+      .routing = routing_of(spec, call.top_k),
       .experts = experts_config(spec)};
 }
 
@@ -58,6 +59,8 @@ LayerParams constant_params(const LayerSpec& spec) {
   params.shared_gate = matrix_of(spec.shared_gate);
   params.source.selection_bias = matrix_of(spec.selection_bias);
   params.source.expert_scale = matrix_of(spec.expert_scale);
+  params.expert_map = static_cast<const std::int32_t*>(matrix_of(spec.experts.expert_map).data);
+  params.output_scale = spec.experts.output_scale;
   params.banks[kRoutedBank] = bank_weights(spec.experts);
   if (spec.shared) params.banks[kSharedBank] = bank_weights(*spec.shared);
   return params;
@@ -71,10 +74,15 @@ Matrix Launch::rows_of(const Tensor& tensor) const {
 }
 
 void Launch::add_router(const LayerSpec& spec, const Tensor& x, const Extras& extras) {
-  params.router_input = rows_of(extras.router_input ? *extras.router_input : x);
-  params.router_tokens = tokens;
   ChoiceSource& source = params.source;
-  source.logits = {params.workspace.logits, spec.routing.num_experts, Element::kF32};
+  if (extras.logits) {
+    source.logits = rows_of(*extras.logits);
+  } else {
+    params.router_input = rows_of(extras.router_input ? *extras.router_input : x);
+    params.router_tokens = tokens;
+    source.logits = {params.workspace.logits, spec.routing.num_experts, Element::kF32};
+  }
+  add_skip(extras);
   if (extras.bias_rows && spec.selection_bias) {
     source.bias_rows = {rows_of(*extras.bias_rows), spec.selection_bias->shape[0]};
   }
@@ -91,6 +99,10 @@ void Launch::add_router(const LayerSpec& spec, const Tensor& x, const Extras& ex
 void Launch::add_choice(const Choice& choice) {
   params.source.ids = rows_of(choice.ids);
   params.source.weights = rows_of(choice.weights);
+}
+
+void Launch::add_skip(const Extras& extras) {
+  if (extras.skip) params.source.skip = static_cast<std::uint8_t*>(extras.skip->data) + first_token;
 }
 
 void Launch::add_record(const Choice& record) {

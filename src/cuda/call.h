@@ -20,7 +20,7 @@ struct CallKind {
   bool operator==(const CallKind&) const = default;
 };
 
-// A spec without a router weight stands for `Experts` alone.
+// A spec whose routing is empty stands for `Experts` alone.
 PipelineConfig pipeline_config(const LayerSpec& spec, CallKind call);
 
 // The arguments that are the same in every call. It reads MOEFUSE_SWAP_AB, and throws
@@ -38,6 +38,7 @@ struct Launch {
 
   void add_router(const LayerSpec& spec, const Tensor& x, const Extras& extras);
   void add_choice(const Choice& choice);
+  void add_skip(const Extras& extras);
   void add_record(const Choice& record);
   void add_experts(const Tensor& x, const Tensor& out);
 };

@@ -59,7 +59,9 @@ BankConfig bank_config(const ExpertsSpec& experts) {
                    .weight_on_input = experts.weight_on_input}};
 }
 
-bool has_bias(const ExpertsSpec& experts) { return experts.gate_up_bias || experts.down_bias; }
+bool has_bias(const ExpertsSpec& experts) {
+  return experts.gate_up_bias || experts.up_bias || experts.down_bias;
+}
 
 }  // namespace
 
@@ -94,11 +96,10 @@ RowForm row_form(const ExpertsSpec& experts) {
   return values_per_element(experts.gate_up.dtype) == 2 ? RowForm::kBf16ForNibbles : RowForm::kBf16;
 }
 
-RoutingConfig routing_config(const Routing& routing, DType logits, bool has_selection_bias) {
+RoutingConfig routing_config(const Routing& routing, Logits logits, bool has_selection_bias) {
   return {.num_experts = routing.num_experts,
           .top_k = routing.top_k,
-          .from_logits = true,
-          .logits = element_of(logits),
+          .logits = logits,
           .score = score_kind(routing.score),
           .has_selection_bias = has_selection_bias,
           .normalize = routing.normalize,
@@ -111,10 +112,7 @@ RoutingConfig routing_config(const Routing& routing, DType logits, bool has_sele
 }
 
 RoutingConfig given_routing_config(int num_experts, int top_k) {
-  RoutingConfig config =
-      routing_config({.num_experts = num_experts, .top_k = top_k}, DType::kF32, false);
-  config.from_logits = false;
-  return config;
+  return routing_config({.num_experts = num_experts, .top_k = top_k}, Logits::kNone, false);
 }
 
 ExpertsConfig experts_config(const LayerSpec& spec) {
@@ -122,11 +120,12 @@ ExpertsConfig experts_config(const LayerSpec& spec) {
   const BankConfig shared = spec.shared ? bank_config(*spec.shared) : BankConfig{0, routed.kind};
   return {.hidden = spec.experts.hidden_width(),
           .num_experts = spec.experts.num_experts(),
-          .first_identity = spec.experts.num_experts(),
+          .first_identity = spec.experts.num_ids() - spec.experts.identity_experts,
           .routed = routed,
           .shared = shared,
           .has_bias = has_bias(spec.experts) || (spec.shared && has_bias(*spec.shared)),
           .has_shared_gate = spec.shared_gate.has_value(),
+          .has_expert_map = spec.experts.expert_map.has_value(),
           .peers = {}};
 }
 

@@ -12,7 +12,7 @@ Element element_of(DType dtype);
 RowForm row_form(const ExpertsSpec& experts);
 
 // For a choice made from logits of dtype `logits`.
-RoutingConfig routing_config(const Routing& routing, DType logits, bool has_selection_bias);
+RoutingConfig routing_config(const Routing& routing, Logits logits, bool has_selection_bias);
 // For ids and weights from the caller.
 RoutingConfig given_routing_config(int num_experts, int top_k);
 ExpertsConfig experts_config(const LayerSpec& spec);

@@ -42,7 +42,17 @@ void copy_rows(int device, const void* source, std::size_t source_pitch, void* d
 void fill_bytes(int device, void* destination, std::uint8_t value, std::size_t bytes,
                 Stream stream);
 void synchronize(int device, Stream stream);
-bool is_capturing(int device, Stream stream);
+
+// A graph that is being captured. No two in a process have the same id.
+struct Capture {
+  std::uint64_t id;
+  void* graph;
+};
+
+std::optional<Capture> capture_of(int device, Stream stream);
+// `object` is dropped when the graph, its executables and their launches are all over. That happens
+// on a thread of the driver's, where no CUDA call is allowed.
+void keep_with_graph(int device, const Capture& capture, std::shared_ptr<void> object);
 
 // A stream that does not synchronise with the default one. `Stream{owner.get()}` names it.
 std::shared_ptr<void> create_stream(int device);

@@ -12,7 +12,7 @@
 namespace moefuse::cuda {
 namespace cu {
 
-// A context, stream, event, graph, module or function.
+// A context, stream, event, graph, user object, module or function.
 using Handle = void*;
 using Address = std::uint64_t;
 
@@ -27,6 +27,9 @@ constexpr int kComputeCapabilityMinor = 76;
 constexpr int kCaptureModeGlobal = 0;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kCaptureStatusNone = 0;
+constexpr int kCaptureStatusActive = 1;
+constexpr unsigned kUserObjectNoDestructorSync = 1;
+constexpr unsigned kGraphUserObjectMove = 1;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDefault = 0;
 constexpr int kMemoryTypeUnified = 4;
@@ -109,7 +112,10 @@ struct Driver {
   Function<"cuStreamCreate", Handle*, unsigned> stream_create{library};
   Function<"cuStreamDestroy_v2", Handle> stream_destroy{library};
   Function<"cuStreamSynchronize", Handle> stream_synchronize{library};
-  Function<"cuStreamIsCapturing", Handle, int*> stream_is_capturing{library};
+  // Drivers before CUDA 12.3 lack its _v3.
+  Function<"cuStreamGetCaptureInfo_v2", Handle, int*, std::uint64_t*, Handle*, const Handle**,
+           std::size_t*>
+      stream_get_capture_info{library};
   Function<"cuStreamBeginCapture_v2", Handle, int> stream_begin_capture{library};
   Function<"cuStreamEndCapture", Handle, Handle*> stream_end_capture{library};
   Function<"cuThreadExchangeStreamCaptureMode", int*> exchange_capture_mode{library};
@@ -120,11 +126,15 @@ struct Driver {
   Function<"cuGraphLaunch", Handle, Handle> graph_launch{library};
   Function<"cuGraphDestroy", Handle> graph_destroy{library};
   Function<"cuGraphExecDestroy", Handle> graph_exec_destroy{library};
+  Function<"cuUserObjectCreate", Handle*, void*, void (*)(void*), unsigned, unsigned>
+      user_object_create{library};
+  Function<"cuGraphRetainUserObject", Handle, Handle, unsigned, unsigned> graph_retain_user_object{
+      library};
 
   Function<"cuEventCreate", Handle*, unsigned> event_create{library};
   Function<"cuEventRecord", Handle, Handle> event_record{library};
   Function<"cuEventSynchronize", Handle> event_synchronize{library};
-  // The exception: its _v2 has the same arguments, but drivers before CUDA 12.8 lack it.
+  // Its _v2 has the same arguments, but drivers before CUDA 12.8 lack it.
   Function<"cuEventElapsedTime", float*, Handle, Handle> event_elapsed_ms{library};
   Function<"cuEventDestroy_v2", Handle> event_destroy{library};
 

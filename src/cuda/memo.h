@@ -21,6 +21,11 @@ class Memo {
     return entries_.back().value;
   }
 
+  template <typename Visit>
+  void for_each(Visit visit) const {
+    for (const Entry* entry = newest_; entry != nullptr; entry = entry->older) visit(entry->value);
+  }
+
  private:
   struct Entry {
     Value value;

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "cuda/configs.h"
+#include "cuda/counters.h"
 #include "cuda/workspace.h"
 
 namespace moefuse::detail {
@@ -21,7 +23,8 @@ int patience_for(double timeout_seconds) {
 }
 
 // The layout does not depend on the dtype of x.
-cuda::WorkspaceLayout layout_of(const LayerSpec& shard, int ranks, int max_tokens, void* base) {
+cuda::WorkspaceLayout layout_of(const LayerSpec& shard, int ranks, int max_tokens,
+                                cuda::WorkspaceBase base = {}) {
   cuda::PipelineConfig config = PeerRunner::config(
       shard, {DType::kBF16, DType::kBF16, shard.routing.top_k, true}, ranks, max_tokens);
   // That of the first rank, so that all have one size.
@@ -34,19 +37,27 @@ cuda::WorkspaceLayout layout_of(const LayerSpec& shard, int ranks, int max_token
   return cuda::lay_out_workspace(config.routing, config.experts, max_tokens, true, base);
 }
 
+// A rank's buffer starts with the counters.
+std::int64_t bytes_of(const cuda::WorkspaceLayout& layout) {
+  return static_cast<std::int64_t>(cuda::kMaxCounterBytes + layout.size.bytes);
+}
+
 }  // namespace
 
 cuda::PipelineConfig PeerRunner::config(const LayerSpec& shard, cuda::CallKind call, int ranks,
                                         int max_tokens) {
   cuda::PipelineConfig config = cuda::pipeline_config(shard, call);
-  config.routing.num_experts = shard.routing.num_experts;
+  // Here a shard without a router weight stands for experts alone.
+  if (!shard.has_router_weight()) {
+    config.routing = cuda::given_routing_config(shard.routing.num_experts, call.top_k);
+  }
   config.experts.first_identity = shard.routing.num_experts - shard.experts.identity_experts;
   config.experts.peers = {ranks, max_tokens};
   return config;
 }
 
 std::int64_t PeerRunner::buffer_bytes(const LayerSpec& shard, Rank rank, int max_tokens) {
-  return static_cast<std::int64_t>(layout_of(shard, rank.count, max_tokens, nullptr).bytes);
+  return bytes_of(layout_of(shard, rank.count, max_tokens));
 }
 
 PeerRunner::PeerRunner(LayerSpec shard, ExpertRange own, Peers peers)
@@ -55,9 +66,11 @@ PeerRunner::PeerRunner(LayerSpec shard, ExpertRange own, Peers peers)
       peers_(std::move(peers)),
       status_(cuda::allocate_mapped(device(), sizeof(std::uint32_t))) {
   void* const buffer = peers_.buffers[peers_.rank];
-  const cuda::WorkspaceLayout layout = layout_of(shard_, ranks(), peers_.max_tokens, buffer);
-  if (std::cmp_less(peers_.buffer_bytes, layout.bytes)) {
-    fail("buffer_bytes: expected at least {}, got {}", layout.bytes, peers_.buffer_bytes);
+  const cuda::WorkspaceLayout layout =
+      layout_of(shard_, ranks(), peers_.max_tokens,
+                {buffer, static_cast<std::byte*>(buffer) + cuda::kMaxCounterBytes});
+  if (peers_.buffer_bytes < bytes_of(layout)) {
+    fail("buffer_bytes: expected at least {}, got {}", bytes_of(layout), peers_.buffer_bytes);
   }
   constants_.workspace = layout.buffers;
   cuda::PeerParams& params = constants_.peers;

@@ -16,6 +16,7 @@ std::string enumerator(std::string_view type, Enum value) {
   return fmt::format("{}{{{}}}", type, static_cast<int>(value));
 }
 std::string literal(Element value) { return enumerator("Element", value); }
+std::string literal(Logits value) { return enumerator("Logits", value); }
 std::string literal(ScoreKind value) { return enumerator("ScoreKind", value); }
 std::string literal(RowForm value) { return enumerator("RowForm", value); }
 std::string literal(WeightLayout value) { return enumerator("WeightLayout", value); }
@@ -57,19 +58,18 @@ std::string literal(const PeersConfig& config) {
 
 std::string definition(const ExpertsConfig& config) {
   const auto& [hidden, num_experts, first_identity, routed, shared, has_bias, has_shared_gate,
-               peers] = config;
+               has_expert_map, peers] = config;
   return fmt::format("constexpr ExpertsConfig kExperts = {};\n",
                      braced(hidden, num_experts, first_identity, routed, shared, has_bias,
-                            has_shared_gate, peers));
+                            has_shared_gate, has_expert_map, peers));
 }
 
 std::string definition(const RoutingConfig& config) {
-  const auto& [num_experts, top_k, from_logits, logits, score, has_selection_bias, normalize,
-               norm_min, norm_eps, scale, num_groups, top_groups, group_top] = config;
-  return fmt::format(
-      "constexpr RoutingConfig kRouting = {};\n",
-      braced(num_experts, top_k, from_logits, logits, score, has_selection_bias, normalize,
-             norm_min, norm_eps, scale, num_groups, top_groups, group_top));
+  const auto& [num_experts, top_k, logits, score, has_selection_bias, normalize, norm_min, norm_eps,
+               scale, num_groups, top_groups, group_top] = config;
+  return fmt::format("constexpr RoutingConfig kRouting = {};\n",
+                     braced(num_experts, top_k, logits, score, has_selection_bias, normalize,
+                            norm_min, norm_eps, scale, num_groups, top_groups, group_top));
 }
 
 std::string definition(const InputConfig& config) {

@@ -15,10 +15,10 @@ namespace {
 // Kernels count tokens in 32 bits.
 constexpr std::int64_t kMaxLaunchTokens = 1 << 30;
 
-const Kernel& route_kernel(int device, const Routing& routing, DType logits, bool has_bias) {
-  static Memo<std::tuple<int, Routing, DType, bool>, Kernel> kernels;
-  return kernels.get({device, routing, logits, has_bias}, [&] {
-    const Program program = route_program(routing_config(routing, logits, has_bias));
+const Kernel& route_kernel(int device, const Routing& routing, bool has_bias) {
+  static Memo<std::tuple<int, Routing, bool>, Kernel> kernels;
+  return kernels.get({device, routing, has_bias}, [&] {
+    const Program program = route_program(routing_config(routing, Logits::kGiven, has_bias));
     return Kernel(device, compile({&program, 1})[0].cubin, "moefuse_route");
   });
 }
@@ -28,7 +28,7 @@ const Kernel& route_kernel(int device, const Routing& routing, DType logits, boo
 void route(const Tensor& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream) {
   const int device = logits.device.index;
-  const Kernel& kernel = route_kernel(device, routing, logits.dtype, selection_bias.has_value());
+  const Kernel& kernel = route_kernel(device, routing, selection_bias.has_value());
   const ContextScope context(device);
   for (std::int64_t begin = 0; begin < logits.shape[0]; begin += kMaxLaunchTokens) {
     const std::int64_t end = std::min(begin + kMaxLaunchTokens, logits.shape[0]);

@@ -1,34 +1,55 @@
-// Scratch memory: one buffer for each stream, which all the layers that run on it share.
+// A call's scratch memory: the caller's, or else the host framework's, or else a buffer of ours
+// that all the layers on a stream share. The counters are always ours, for each stream or capture.
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <mutex>
+#include <span>
 
 #include "moefuse/tensor.h"
 
 namespace moefuse::cuda {
 
-// A buffer starts with this many zero bytes, and whoever uses them must leave them so.
-inline constexpr std::size_t kZeroedScratchBytes = 128 << 10;
+// A framework's allocator, whose memory is valid in the order of the call's stream.
+struct HostAllocator {
+  // Null leaves this call to our own buffer.
+  void* (*allocate)(int device, std::size_t bytes);
+  void (*release)(void* memory);
+};
 
-struct StreamScratch;
+// For the whole process, and for good.
+void set_host_allocator(const HostAllocator* allocator);
 
-// Holds a stream's buffer while one call's kernels are queued, so that another thread's kernels
-// cannot come between them.
+// Frees our buffers. One that a graph uses is freed by the first call of this after the graph's
+// end.
+void release_scratch();
+
+// Each layer holds one. Dropping the last releases our buffers.
+std::shared_ptr<void> share_scratch();
+
+struct ScratchSize {
+  std::size_t counter_bytes;
+  std::size_t bytes;
+};
+
+inline constexpr std::size_t kScratchAlignment = 256;
+
+// Holds the memory while one call's kernels are queued, and keeps another thread's kernels from
+// coming between them.
 class ScratchLease {
  public:
-  ScratchLease(int device, Stream stream);
+  // Throws `ArgumentError` if `given` is there and does not do.
+  ScratchLease(int device, Stream stream, ScratchSize size, std::span<std::byte> given = {});
 
-  // The buffer, with room for `bytes`. If it has to grow, it moves and loses its contents.
-  void* reserve(std::size_t bytes);
-  // Where it is now, which is null before its first use.
-  void* data() const;
+  void* counters() const { return counters_; }
+  void* data() const { return data_; }
 
  private:
-  StreamScratch& scratch_;
-  std::scoped_lock<std::mutex> lock_;
-  int device_;
-  bool is_capturing_;
+  std::unique_ptr<void, void (*)(void*)> from_host_ = {nullptr, nullptr};
+  std::unique_lock<std::mutex> lock_;
+  void* counters_ = nullptr;
+  void* data_ = nullptr;
 };
 
 }  // namespace moefuse::cuda

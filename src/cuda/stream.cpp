@@ -1,4 +1,8 @@
 // Streams, and the graphs that are captured from them.
+#include <tuple>
+#include <utility>
+
+#include "core/fail.h"
 #include "cuda/context.h"
 
 namespace moefuse::cuda {
@@ -38,11 +42,27 @@ void synchronize(int device, Stream stream) {
   driver().stream_synchronize(stream.handle);
 }
 
-bool is_capturing(int device, Stream stream) {
+std::optional<Capture> capture_of(int device, Stream stream) {
   const ContextScope context(device);
   int status = cu::kCaptureStatusNone;
-  driver().stream_is_capturing(stream.handle, &status);
-  return status != cu::kCaptureStatusNone;
+  Capture capture{};
+  driver().stream_get_capture_info(stream.handle, &status, &capture.id, &capture.graph, nullptr,
+                                   nullptr);
+  if (status == cu::kCaptureStatusNone) return std::nullopt;
+  if (status != cu::kCaptureStatusActive) fail<DeviceError>("the stream's capture has failed");
+  return capture;
+}
+
+void keep_with_graph(int device, const Capture& capture, std::shared_ptr<void> object) {
+  using Kept = std::shared_ptr<void>;
+  const ContextScope context(device);
+  auto kept = std::make_unique<Kept>(std::move(object));
+  cu::Handle owner = nullptr;
+  driver().user_object_create(
+      &owner, kept.get(), [](void* dropped) { delete static_cast<Kept*>(dropped); }, 1,
+      cu::kUserObjectNoDestructorSync);
+  std::ignore = kept.release();
+  driver().graph_retain_user_object(capture.graph, owner, 1, cu::kGraphUserObjectMove);
 }
 
 std::shared_ptr<void> create_stream(int device) {

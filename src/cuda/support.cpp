@@ -37,8 +37,13 @@ Reason check_experts(const ExpertsSpec& experts, const std::string& prefix) {
   for (const DType format : {experts.gate_up.dtype, experts.down.dtype}) {
     if (is_gguf(format)) return on_cpu_alone(to_string(format) + " weights");
   }
-  if (experts.up) return on_cpu_alone("up apart from gate_up");
   if (auto reason = check_weights(prefix + "gate_up", experts.gate_up)) return reason;
+  if (experts.up) {
+    if (is_transposed(*experts.up) != is_transposed(experts.gate_up)) {
+      return on_cpu_alone("up and a gate of which only one is transposed");
+    }
+    if (auto reason = check_weights(prefix + "up", *experts.up)) return reason;
+  }
   return check_weights(prefix + "down", experts.down);
 }
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "cuda/scratch.h"
+#include "cuda/counters.h"
 #include "moefuse/spec.h"
 
 namespace moefuse::cuda {
@@ -14,7 +14,7 @@ namespace {
 constexpr int kMaxChunkTokens = 16384;
 static_assert(sizeof(std::uint32_t) * (kMaxChunkTokens * (kMaxTopK + 1) / kMaxSwappedTokens +
                                        kMaxExperts * (kCounterStride + 1)) <
-                  kZeroedScratchBytes * 3 / 4,
+                  kMaxCounterBytes * 3 / 4,
               "the counters fit, with room for their alignment");
 constexpr std::size_t kMaxWorkspaceBytes = std::size_t{3} << 30;
 
@@ -37,7 +37,7 @@ class Carver {
   std::size_t used() const { return used_; }
 
  private:
-  static constexpr std::size_t kAlignment = 256;
+  static constexpr std::size_t kAlignment = kScratchAlignment;
 
   std::uintptr_t base_;
   std::size_t used_ = 0;
@@ -46,7 +46,7 @@ class Carver {
 }  // namespace
 
 WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsConfig& experts,
-                                  int tokens, bool ids_are_given, void* base) {
+                                  int tokens, bool ids_may_repeat, WorkspaceBase base) {
   const bool has_peers = experts.peers.ranks > 0;
   const int slots = tokens * routing.top_k;
   // Those that the experts here may get.
@@ -57,7 +57,7 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
   const auto most_tiles = [](int rows, int num_experts) {
     return rows / kMaxSwappedTokens + std::min(rows, num_experts);
   };
-  Carver carver(base);
+  Carver carver(base.counters);
   Workspace buffers{};
   BankBuffers& routed = buffers.banks[kRoutedBank];
   BankBuffers& shared = buffers.banks[kSharedBank];
@@ -72,9 +72,10 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
   shared.finished_gate_up = carver.take<std::uint32_t>(most_tiles(shared_slots, 1));
   const int listed_experts = has_peers || tokens > kMaxSelfRoutedTokens ? experts.num_experts : 0;
   buffers.expert_counts = carver.take<std::uint32_t>(listed_experts, kCounterStride);
-  buffers.counters = base;
-  buffers.counter_pieces = static_cast<int>(carver.used() / 16);
-  carver.take<std::byte>(kZeroedScratchBytes - carver.used());
+  const std::size_t counter_bytes = carver.used();
+  buffers.counters = base.counters;
+  buffers.counter_pieces = static_cast<int>(counter_bytes / 16);
+  carver = Carver(base.data);
 
   // What peers read and write comes first, where no rank's number of experts can move it.
   const RowForm routed_form = experts.routed.kind.rows;
@@ -85,10 +86,11 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
   buffers.converted = carver.take_rows(routed_form, tokens, experts.hidden);
   routed.outputs = carver.take<std::uint16_t>(slots, output_pitch);
 
-  // The router's ids are distinct. The caller's may all name one expert.
-  buffers.slot_capacity = ids_are_given ? all_slots : all_tokens;
+  // The router's ids are distinct. The caller's, or a map's, may all name one expert.
+  buffers.slot_capacity = ids_may_repeat ? all_slots : all_tokens;
   buffers.expert_slots = carver.take<std::int32_t>(listed_experts, buffers.slot_capacity);
-  buffers.logits = carver.take<float>(routing.from_logits ? tokens : 0, routing.num_experts);
+  buffers.logits =
+      carver.take<float>(routing.logits == Logits::kOwn ? tokens : 0, routing.num_experts);
   buffers.shared_weights = carver.take<float>(experts.has_shared_gate ? tokens : 0);
   routed.input =
       has_peers ? carver.take_rows(routed_form, all_tokens, experts.hidden) : buffers.converted;
@@ -99,14 +101,14 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
                                             : carver.take_rows(shared_form, tokens, experts.hidden);
   shared.intermediate = carver.take_rows(shared_form, shared_slots, experts.shared.width);
   shared.outputs = carver.take<std::uint16_t>(shared_slots, output_pitch);
-  return {buffers, carver.used()};
+  return {buffers, {counter_bytes, carver.used()}};
 }
 
 int max_chunk_tokens(const RoutingConfig& routing, const ExpertsConfig& experts) {
   int tokens = kMaxChunkTokens;
   while (tokens * routing.top_k * experts.peers.ranks > kMaxChunkTokens * kMaxTopK) tokens /= 2;
   while (tokens > 1 &&
-         lay_out_workspace(routing, experts, tokens, true, nullptr).bytes > kMaxWorkspaceBytes) {
+         lay_out_workspace(routing, experts, tokens, true).size.bytes > kMaxWorkspaceBytes) {
     tokens /= 2;
   }
   return tokens;

@@ -1,20 +1,25 @@
 // Where each of a call's buffers lies in its scratch memory.
 #pragma once
 
-#include <cstddef>
-
 #include "cuda/kernels/params.h"
+#include "cuda/scratch.h"
 
 namespace moefuse::cuda {
 
 struct WorkspaceLayout {
   Workspace buffers;
-  std::size_t bytes;
+  ScratchSize size;
 };
 
-// With a null `base`, only the size means anything.
+// Where the counters start, and where the rest does.
+struct WorkspaceBase {
+  void* counters = nullptr;
+  void* data = nullptr;
+};
+
+// Without a `base`, only the size means anything.
 WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsConfig& experts,
-                                  int tokens, bool ids_are_given, void* base);
+                                  int tokens, bool ids_may_repeat, WorkspaceBase base = {});
 
 // Longer inputs run in chunks of this many tokens. That caps the workspace, and keeps every offset
 // inside it within 32 bits. With peers it is the limit of a call.

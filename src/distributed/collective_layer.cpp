@@ -206,7 +206,7 @@ class CollectiveLayer::Parts::Call {
       const auto [codes, scales] = as_fp8(rows);
       parts_.experts->run_fp8_experts(codes, scales, choice, outputs, stream_);
     } else {
-      parts_.experts->run_experts(rows, choice, outputs, stream_);
+      parts_.experts->run_experts(rows, choice, outputs, stream_, {});
     }
     return outputs;
   }
@@ -216,7 +216,7 @@ class CollectiveLayer::Parts::Call {
     if (spec_.shared && spec_.shared->weight_on_input) std::swap(weights, shared_weights_);
     const Choice choice = {wire_.upload(std::vector<std::int32_t>(tokens_)),
                            wire_.upload(weights, DType::kF32)};
-    parts_.shared->run_experts(x_, choice, outputs, stream_);
+    parts_.shared->run_experts(x_, choice, outputs, stream_, {});
   }
 
   void combine(Tensor terms, std::int64_t slots, const Tensor& out) const {
@@ -298,9 +298,9 @@ CollectiveLayer::CollectiveLayer(LayerSpec shard, std::shared_ptr<Collectives> c
                                  Stream stream) {
   const auto parts = std::make_shared<Parts>(Parts{std::move(shard), std::move(collectives)});
   parts_ = parts;
-  parts_->router->warm(DType::kBF16);
-  parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16);
-  if (parts_->shared) parts_->shared->warm(DType::kBF16);
+  parts_->router->warm(DType::kBF16, spec().routing.top_k);
+  parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16, 1);
+  if (parts_->shared) parts_->shared->warm(DType::kBF16, 1);
   if (parts_->is_on_gpu()) cuda::warm_pieces(parts_->device().index);
   parts->number = distributed::agree(spec(), "collectives", *parts_->collectives, stream);
 }

@@ -117,12 +117,14 @@ ExpertsSpec ExpertsSpec::to(Device target) const {
   move_to(target, moved.down_bias);
   move_to(target, moved.up);
   move_to(target, moved.up_bias);
+  move_to(target, moved.up_scale);
+  move_to(target, moved.expert_map);
   return moved;
 }
 
 LayerSpec LayerSpec::to(Device target) const {
   LayerSpec moved = *this;
-  moved.router_weight = router_weight.to(target);
+  if (has_router_weight()) moved.router_weight = router_weight.to(target);
   moved.experts = experts.to(target);
   move_to(target, moved.selection_bias);
   move_to(target, moved.logit_bias);

@@ -128,7 +128,10 @@ Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, Activati
   };
   const Values gate = project(0);
   Values up = parts == 2 ? project(1) : gate;
-  if (spec.up) up = linear(x, (*spec.up)[expert], part_of(spec.up_bias, expert));
+  if (spec.up) {
+    up = linear(x, (*spec.up)[expert], part_of(spec.up_bias, expert),
+                part_of(spec.up_scale, expert), gate_up_block(spec));
+  }
   Values hidden(x.rows, spec.expert_width());
   for (std::size_t i = 0; i < hidden.values.size(); ++i) {
     hidden.values[i] = spec.interleaved
@@ -161,6 +164,14 @@ std::vector<std::vector<Use>> uses_by_expert(const Ids& ids, const Values& weigh
   return uses;
 }
 
+// Each id's place among the experts that are held.
+Ids places_of(Ids ids, const std::optional<Tensor>& expert_map) {
+  if (!expert_map) return ids;
+  const Ids map = read_ids(*expert_map);
+  for (std::int64_t& id : ids.values) id = id >= 0 && id < map.columns ? map(0, id) : -1;
+  return ids;
+}
+
 }  // namespace
 
 Values logits(const LayerSpec& spec, const Values& x) {
@@ -174,7 +185,7 @@ Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const V
 
   Values out(x.rows, x.columns);
   const int count = spec.num_experts() + spec.identity_experts;
-  const auto all_uses = uses_by_expert(ids, weights, count);
+  const auto all_uses = uses_by_expert(places_of(ids, spec.expert_map), weights, count);
   for (int expert = 0; expert < count; ++expert) {
     const std::vector<Use>& uses = all_uses[expert];
     if (uses.empty()) continue;
@@ -192,6 +203,7 @@ Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const V
       for (std::int64_t h = 0; h < y.columns; ++h) out(uses[i].token, h) += weight * y(i, h);
     }
   }
+  for (double& value : out.values) value *= spec.output_scale;
   return out;
 }
 

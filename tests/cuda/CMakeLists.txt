@@ -14,6 +14,7 @@ moefuse_add_tests(cuda_kernels_test
   busy_card_test.cpp
   compile_test.cpp
   schedule_test.cpp
+  scratch_test.cpp
   streams_test.cpp
   support_test.cpp
   workspace_test.cpp

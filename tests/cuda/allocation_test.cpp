@@ -43,7 +43,7 @@ TEST_P(WarmCalls, LayersShareAStreamsWorkspaceAndAllocateNothing) {
   const Layer second = backend().load(random_layer(kPlainLayer, DType::kF8E4M3));
   const std::shared_ptr<void> owner = cuda::create_stream(0);
   const Stream stream{owner.get()};
-  const auto workspace = [&] { return cuda::ScratchLease(0, stream).data(); };
+  const auto workspace = [&] { return cuda::ScratchLease(0, stream, {}).data(); };
   const Tensor x = random_input(4096, kPlainLayer.hidden, DType::kBF16).to(kGpu);
   const Tensor out = poisoned(DType::kBF16, x.shape, kGpu);
 

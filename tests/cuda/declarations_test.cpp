@@ -1,5 +1,6 @@
 // Holds our declarations of the driver and NVRTC to the toolkit's headers, at compile time.
 #include <cuda.h>
+#include <cudaTypedefs.h>
 #include <gtest/gtest.h>
 #include <nvrtc.h>
 
@@ -22,6 +23,8 @@ constexpr bool passes_as() {
     if constexpr (std::is_void_v<OurTarget> || std::is_void_v<TheirTarget>) {
       return std::is_void_v<OurTarget> &&
              (std::is_void_v<TheirTarget> || std::is_class_v<TheirTarget>);
+    } else if constexpr (std::is_function_v<OurTarget>) {
+      return std::is_same_v<OurTarget, TheirTarget>;
     } else {
       return passes_as<OurTarget, TheirTarget>();
     }
@@ -67,7 +70,8 @@ SAME_FUNCTION(cu::Driver::fill_async, cuMemsetD8Async);
 SAME_FUNCTION(cu::Driver::stream_create, cuStreamCreate);
 SAME_FUNCTION(cu::Driver::stream_destroy, cuStreamDestroy);
 SAME_FUNCTION(cu::Driver::stream_synchronize, cuStreamSynchronize);
-SAME_FUNCTION(cu::Driver::stream_is_capturing, cuStreamIsCapturing);
+static_assert(kSamePrototype<decltype(cu::Driver::stream_get_capture_info.unchecked),
+                             std::remove_pointer_t<PFN_cuStreamGetCaptureInfo_v11030>>);
 SAME_FUNCTION(cu::Driver::stream_begin_capture, cuStreamBeginCapture);
 SAME_FUNCTION(cu::Driver::stream_end_capture, cuStreamEndCapture);
 SAME_FUNCTION(cu::Driver::exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
@@ -76,6 +80,8 @@ SAME_FUNCTION(cu::Driver::graph_upload, cuGraphUpload);
 SAME_FUNCTION(cu::Driver::graph_launch, cuGraphLaunch);
 SAME_FUNCTION(cu::Driver::graph_destroy, cuGraphDestroy);
 SAME_FUNCTION(cu::Driver::graph_exec_destroy, cuGraphExecDestroy);
+SAME_FUNCTION(cu::Driver::user_object_create, cuUserObjectCreate);
+SAME_FUNCTION(cu::Driver::graph_retain_user_object, cuGraphRetainUserObject);
 SAME_FUNCTION(cu::Driver::event_create, cuEventCreate);
 SAME_FUNCTION(cu::Driver::event_record, cuEventRecord);
 SAME_FUNCTION(cu::Driver::event_synchronize, cuEventSynchronize);
@@ -110,6 +116,9 @@ static_assert(cu::kComputeCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABIL
 static_assert(cu::kCaptureModeGlobal == CU_STREAM_CAPTURE_MODE_GLOBAL);
 static_assert(cu::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(cu::kCaptureStatusNone == CU_STREAM_CAPTURE_STATUS_NONE);
+static_assert(cu::kCaptureStatusActive == CU_STREAM_CAPTURE_STATUS_ACTIVE);
+static_assert(cu::kUserObjectNoDestructorSync == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+static_assert(cu::kGraphUserObjectMove == CU_GRAPH_USER_OBJECT_MOVE);
 static_assert(cu::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(cu::kEventDefault == CU_EVENT_DEFAULT);
 static_assert(cu::kMemoryTypeUnified == CU_MEMORYTYPE_UNIFIED);

@@ -142,7 +142,7 @@ TEST_F(Gpu, LoadsAllocatesAndFreesDuringACapture) {
   const std::vector<char> cubin = test_cubin();
   Tensor values;
   const Graph graph(0, stream_, [&] {
-    EXPECT_TRUE(is_capturing(0, stream_));
+    EXPECT_TRUE(capture_of(0, stream_));
     allocate(0, 1 << 24);
     values = Tensor::empty(DType::kI32, {128}, Device::cuda());
     fill_bytes(0, values.data, 0xFF, values.num_bytes(), stream_);
@@ -152,7 +152,7 @@ TEST_F(Gpu, LoadsAllocatesAndFreesDuringACapture) {
       add.launch({.blocks = 2, .threads = 64}, &params, stream_);
     }
   });
-  EXPECT_FALSE(is_capturing(0, stream_));
+  EXPECT_FALSE(capture_of(0, stream_));
   graph.replay(stream_);
   EXPECT_GT(graph.timed_replay_us(stream_), 0.0);
   EXPECT_THAT(download(values), Each(209));
@@ -162,7 +162,7 @@ TEST_F(Gpu, ACaptureThatThrowsIsEnded) {
   const auto load_a_missing_kernel = [] { const Kernel absent(0, test_cubin(), "absent"); };
   EXPECT_THAT(refusal<DeviceError>([&] { const Graph graph(0, stream_, load_a_missing_kernel); }),
               StartsWith("kernel absent"));
-  EXPECT_FALSE(is_capturing(0, stream_));
+  EXPECT_FALSE(capture_of(0, stream_));
 }
 
 TEST_F(Gpu, ATensorMapSwizzlesAndReadsZeroOutside) {

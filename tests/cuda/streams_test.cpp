@@ -5,7 +5,7 @@
 #include <random>
 
 #include "cuda/device.h"
-#include "cuda/scratch.h"
+#include "cuda/kernels/params.h"
 #include "support/backends.h"
 #include "support/specs.h"
 #include "support/tensors.h"
@@ -127,35 +127,24 @@ TEST_P(Streams, OverlappingCallsGiveTheSerialBits) {
     for (int call = 0; call < kCalls; ++call) ASSERT_TRUE(same_bits(part(call), expected)) << call;
   };
   const OwnedStream own;
-  const std::array jobs = {std::async(std::launch::async, stress, make_layer(1), 5, shared.stream),
-                           std::async(std::launch::async, stress, make_layer(2), 40, shared.stream),
-                           std::async(std::launch::async, stress, make_layer(3), 200, own.stream)};
-  for (const auto& job : jobs) job.wait();
-}
-
-TEST_P(Streams, LeavesItsCountersZeroAndNeedsNothingElseOfTheScratchMemory) {
-  const Layer layer = make_layer();
-  constexpr std::size_t kBytes = 8 << 20;
-  for (const int tokens : {3, 300}) {
-    const Tensor x = input(tokens);
-    const Tensor expected = run(layer, x);
-    const Tensor scratch =
-        Tensor::view(cuda::ScratchLease(0, {}).reserve(kBytes), DType::kI32, {kBytes / 4}, kGpu);
-    constexpr std::int64_t kCounters = cuda::kZeroedScratchBytes / 4;
-    EXPECT_TRUE(same_bits(scratch.slice(0, 0, kCounters), zeros(DType::kI32, {kCounters})));
-    fill(scratch.slice(0, kCounters, kBytes / 4), -1);
-    EXPECT_TRUE(same_bits(run(layer, x), expected));
-  }
+  std::array jobs = {std::async(std::launch::async, stress, make_layer(1), 5, shared.stream),
+                     std::async(std::launch::async, stress, make_layer(2), 40, shared.stream),
+                     std::async(std::launch::async, stress, make_layer(3), 200, own.stream)};
+  for (auto& job : jobs) job.get();
 }
 
 // Every batch size, and so every tile width and every tiling of the router GEMM.
 TEST_P(Streams, EveryBatchSizeGivesTheSameBitsWithTheWarmedKernels) {
   const Layer layer = make_layer();
   layer.warm();
-  const Tensor x = input(4096);
+  // One more than the small tiles on wgmma take at once, so the large ones serve the whole batch.
+  const int most =
+      cuda::device_info(0).multiprocessors * cuda::tile_of(cuda::LogitsMethod::kSmallWgmma).tokens +
+      1;
+  const Tensor x = input(most);
   const Tensor expected = run(layer, x);
-  const Tensor out = output(4096);
-  for (int tokens = 1; tokens <= 4096; tokens += 1 + tokens / 300) {
+  const Tensor out = output(most);
+  for (int tokens = 1; tokens < most; tokens += 1 + tokens / 300) {
     layer(x.slice(0, 0, tokens), out.slice(0, 0, tokens));
     ASSERT_TRUE(same_bits(out.slice(0, 0, tokens), expected.slice(0, 0, tokens))) << tokens;
   }

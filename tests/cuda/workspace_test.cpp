@@ -17,11 +17,11 @@ TEST(Workspace, GrowsWithTheSlotsAndStaysWithin32BitOffsets) {
     const ExpertsConfig experts = experts_config(spec);
     const std::size_t k = spec.routing.top_k;
     for (const RoutingConfig& routing :
-         {routing_config(spec.routing, DType::kF32, false),
+         {routing_config(spec.routing, Logits::kOwn, false),
           given_routing_config(spec.routing.num_experts, spec.routing.top_k)}) {
       for (const int tokens : {1, 32, 33, 512, max_chunk_tokens(routing, experts)}) {
         const std::size_t bytes =
-            lay_out_workspace(routing, experts, tokens, !routing.from_logits, nullptr).bytes;
+            lay_out_workspace(routing, experts, tokens, routing.logits == Logits::kNone).size.bytes;
         EXPECT_LE(bytes, 3 * tokens * k * (experts.hidden + experts.routed.width) + 16'000'000)
             << name << " at " << tokens;
         EXPECT_LT(bytes, std::size_t{1} << 32);
@@ -40,8 +40,8 @@ TEST(Workspace, WideLayersGetShorterChunks) {
 
 TEST(Workspace, EveryCounterLiesInTheSpanThatIsZeroed) {
   const LayerSpec spec = checkpoint::preset_shapes("deepseek-v3");
-  const Workspace buffers = lay_out_workspace(routing_config(spec.routing, DType::kF32, true),
-                                              experts_config(spec), 960, false, nullptr)
+  const Workspace buffers = lay_out_workspace(routing_config(spec.routing, Logits::kOwn, true),
+                                              experts_config(spec), 960, false)
                                 .buffers;
   const auto word = [](const void* pointer) { return std::bit_cast<std::intptr_t>(pointer) / 4; };
   const auto expect_zeroed = [&](const std::uint32_t* first, int count) {

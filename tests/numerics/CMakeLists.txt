@@ -10,5 +10,6 @@ moefuse_add_tests(numerics_tests
   property_test.cpp
   reference_test.cpp
   routing_test.cpp
-  same_bits_test.cpp)
+  same_bits_test.cpp
+  serving_test.cpp)
 target_link_libraries(numerics_tests PRIVATE moefuse_test_support hwy::hwy)

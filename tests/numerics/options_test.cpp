@@ -91,6 +91,29 @@ void transpose(ExpertsSpec& spec) {
   }
 }
 
+// As a column shard has them: I is 16 less, and the rows of `down` are no longer adjacent.
+void narrow(ExpertsSpec& spec) {
+  const std::int64_t inner = spec.expert_width() - 16;
+  spec.gate_up = spec.gate_up.slice(1, 0, 2 * inner);
+  spec.gate_up_bias = spec.gate_up_bias.value().slice(1, 0, 2 * inner);
+  spec.down = spec.down.slice(2, 0, inner);
+}
+
+// It too keeps the function.
+void part_up(ExpertsSpec& spec) {
+  const auto split_off_second_half = [](Tensor& both) {
+    const std::int64_t half = both.shape[1] / 2;
+    Tensor second = both.slice(1, half, 2 * half);
+    both = both.slice(1, 0, half);
+    return second;
+  };
+  spec.up = split_off_second_half(spec.gate_up);
+  spec.up_bias = split_off_second_half(spec.gate_up_bias.value());
+  if (spec.gate_up_scale) spec.up_scale = split_off_second_half(*spec.gate_up_scale);
+}
+
+void drop_gate_bias(ExpertsSpec& spec) { spec.gate_up_bias.reset(); }
+
 void keep_16_bits(ExpertsSpec& spec) { spec.precise = true; }
 
 void weigh_input(ExpertsSpec& spec) { spec.weight_on_input = true; }
@@ -140,6 +163,15 @@ std::vector<Options> options() {
       {"IdentitiesWithWeightOnInput", {add_identities, weigh_input}},
       {"Fp8BlocksE8m0", {quantised(kF8E4M3, kF8E8M0, 128, 128)}},
       {"Fp8Blocks32", {quantised(kF8E4M3, kF32, 32, 32)}},
+      {"Fp8Blocks64", {quantised(kF8E4M3, kF32, 64, 64)}},
+      {"Narrow", {narrow}},
+      {"NarrowTransposed", {narrow, transpose}},
+      {"NarrowFp8", {narrow, quantised(kF8E4M3, kF32, 128, 128)}},
+      {"NarrowFp8Blocks64", {narrow, quantised(kF8E4M3, kF32, 64, 64)}},
+      {"NarrowFp8Channels", {narrow, quantised(kF8E4M3, kF32, 1, kAll)}},
+      {"Int4Groups64", {quantised(kI4x2, kBF16, 1, 64)}},
+      {"UpApartWithTheOnlyBias", {part_up, drop_gate_bias}, kF8E4M3},
+      {"OutputScale", {}, kF8E4M3, [](LayerSpec& spec) { spec.experts.output_scale = -2.5F; }},
       {"Mxfp8", {quantised(kF8E4M3, kF8E8M0, 1, 32)}},
       {"Fp8Channels", {quantised(kF8E4M3, kBF16, 1, kAll)}},
       {"Fp8Tensors", {quantised(kF8E4M3, kF32, kAll, kAll)}},
@@ -256,8 +288,12 @@ TEST_P(StorageTest, DoesNotChangeTheBits) {
   expect_same(spec, {interleave});
   expect_same(spec, {transpose});
   expect_same(spec, {interleave, transpose});
+  expect_same(spec, {part_up});
+  expect_same(spec, {transpose, part_up});
+  expect_same(random_layer(recipe, kF8E4M3), {part_up});
   change_both(spec, {quantised(kF4E2M1x2, kF8E8M0, 1, 32)});
   expect_same(spec, {interleave});
+  expect_same(spec, {part_up});
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ def test_parameters_that_require_grad(device):
     plain = make_weights(lambda weight: weight.to(device))
     parameters = make_weights(lambda weight: torch.nn.Parameter(weight.to(device)))
     x = tokens(5).to(device)
-    y = make_layer(parameters)(x.clone().requires_grad_())
+    y = make_layer(parameters)(x)
     assert not y.requires_grad
     assert same(y, make_layer(plain)(x))
 

@@ -1,6 +1,7 @@
 """Each family gives the output of Transformers' own block, loaded from a checkpoint and patched."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -81,6 +82,16 @@ def test_the_whole_model_gives_the_same_logits(name):
         assert worst_error(model(token_ids, use_cache=False).logits, expected) < 1e-3
 
 
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen2_moe"])
+def test_a_pickle_holds_a_loaded_layers_weights(tmp_path, name):
+    build(name).save_pretrained(tmp_path)
+    layer, x = moefuse.Layer.from_pretrained(tmp_path), probe_inputs()[0]
+    expected, pickled = layer(x), pickle.dumps(layer)
+    (tmp_path / "model.safetensors").unlink()
+    assert torch.equal(pickle.loads(pickled)(x), expected)
+    assert torch.equal(copy.copy(layer)(x), expected)
+
+
 def test_the_first_moe_layer_is_the_default(tmp_path):
     folder = tmp_path / "modèle à moi"
     build("deepseek_v3").save_pretrained(folder)
@@ -103,6 +114,6 @@ def test_a_layer_without_experts_is_refused(tmp_path, index):
 def test_a_router_with_its_own_input_is_never_given_x(tmp_path, name, reason):
     build(name).save_pretrained(tmp_path)
     layer, x = moefuse.Layer.from_pretrained(tmp_path), probe_inputs()[0]
-    for call in (layer, layer.route):
+    for call in (layer, layer.route, copy.deepcopy(layer)):
         with pytest.raises(ValueError, match=f"router_input: expected one, .*{reason}"):
             call(x)

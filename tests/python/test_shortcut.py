@@ -119,7 +119,7 @@ def test_other_calls_reach_python():
     counts = torch.zeros(E, dtype=torch.int64)
     for arguments, named in [
         ((), {"x": x}),
-        ((torch.nn.Parameter(x),), {}),
+        ((torch.nn.Parameter(x, requires_grad=False),), {}),
         ((to_numpy(x),), {"out": torch.empty_like(x)}),
         ((x,), {"counts": counts}),
         ((x,), {"out": torch.empty_like(x), "counts": counts}),

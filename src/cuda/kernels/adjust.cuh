@@ -58,8 +58,12 @@ MOEFUSE_INLINE void adjust(Sums& sums, const LayerParams& params, BlockState& st
   if constexpr (F::kKind.weight_on_input) {
     if (!tile.is_down()) weigh_input(sums, params, state, tile);
   }
-  if (kExperts.has_bias && F::matrix(params, tile, 0).bias.data != nullptr) {
+  const auto has_bias = [&](int half) {
+    return F::matrix(params, tile, half).bias.data != nullptr;
+  };
+  if (kExperts.has_bias && (has_bias(0) || has_bias(1))) {
     const auto bias = [&](int half, int row) {
+      if (!has_bias(half)) return 0.0F;
       const MatrixWeights& weights = F::matrix(params, tile, half);
       row = min(F::first_row(tile, half) + row, tile.weight_rows() - 1);
       return load_float(weights.bias, tile.expert, row * weights.bias_stride);

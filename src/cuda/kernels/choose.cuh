@@ -153,27 +153,43 @@ MOEFUSE_INLINE int best_id(const LaneValues& logits, const LaneValues& biases, S
   return id;
 }
 
+template <Element kElement>
+MOEFUSE_INLINE void load_logits_as(const Matrix& matrix, int token, LaneValues& logits) {
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    const int id = ExpertKeys::item(i);
+    logits[i] =
+        id < kNumExperts ? load_float(matrix, kElement, token, id) : math::from_bits(0xFF800000U);
+  }
+}
+
+// One branch for the whole row, so that its loads are in flight together.
+MOEFUSE_INLINE void load_logits(const Matrix& matrix, Element element, int token,
+                                LaneValues& logits) {
+  if (element == Element::kBF16) return load_logits_as<Element::kBF16>(matrix, token, logits);
+  if (element == Element::kF16) return load_logits_as<Element::kF16>(matrix, token, logits);
+  load_logits_as<Element::kF32>(matrix, token, logits);
+}
+
 MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int token) {
-  const auto logit_of = [&](int id) {
-    return load_float(source.logits, kRouting.logits, token, id);
-  };
+  const Element element = kRouting.logits == Logits::kOwn ? Element::kF32 : source.logits.element;
   const int64_t bias_row = kRouting.has_selection_bias ? row_for(source.bias_rows, token, 0) : 0;
   const float* bias = static_cast<const float*>(source.selection_bias.data) +
                       (bias_row < 0 ? 0 : bias_row) * source.selection_bias.row_stride;
-  LaneValues logits;
   LaneValues biases;
 #pragma unroll
   for (int i = 0; i < kExpertsPerLane; ++i) {
     const int id = ExpertKeys::item(i);
-    logits[i] = id < kNumExperts ? logit_of(id) : math::from_bits(0xFF800000U);
     biases[i] = kRouting.has_selection_bias && id < kNumExperts ? bias[id] : 0.0F;
   }
+  LaneValues logits;
+  load_logits(source.logits, element, token, logits);
   const Scorer score(logits);
   int id = best_id(logits, biases, score);
   if (bias_row < 0) id = kSkipped;
   if (source.ids.data != nullptr) id = given_id(source, token);
 
-  float weight = id == kSkipped ? 0.0F : score(logit_of(id));
+  float weight = id == kSkipped ? 0.0F : score(load_float(source.logits, element, token, id));
   if constexpr (kRouting.normalize) {
     weight = math::normalize(weight, warp_sum(weight), kRouting.norm_min, kRouting.norm_eps);
   }
@@ -183,10 +199,21 @@ MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int tok
   return {id, weight};
 }
 
-MOEFUSE_INLINE LaneChoice choose(const ChoiceSource& source, int token) {
-  if constexpr (kRouting.from_logits) return choose_from_logits(source, token);
+MOEFUSE_INLINE LaneChoice given_choice(const ChoiceSource& source, int token) {
   return {given_id(source, token),
           lane_index() < kTopK ? load_float(source.weights, token, lane_index()) : 0.0F};
+}
+
+MOEFUSE_INLINE bool is_skipped(const ChoiceSource& source, int token) {
+  return source.skip != nullptr && source.skip[token] != 0;
+}
+
+// A skipped token is routed like any other, so that no load waits for the mask.
+MOEFUSE_INLINE LaneChoice choose(const ChoiceSource& source, int token) {
+  const bool skips = is_skipped(source, token);
+  const LaneChoice choice = kRouting.logits == Logits::kNone ? given_choice(source, token)
+                                                             : choose_from_logits(source, token);
+  return skips ? LaneChoice{kSkipped, 0.0F} : choice;
 }
 
 // Tells the caller, once for each token.

@@ -17,8 +17,9 @@ class CombineUnit {
     const int my_slot = token_ * kTopK + min(lane_index(), kTopK - 1);
     weight_ = state.weight_of(params, kRoutedBank, my_slot);
     // Otherwise every slot has an output, and the loads need not wait for the ids.
-    if (kHasIdentities || params.source.ids.data != nullptr ||
-        params.source.bias_rows.rows.data != nullptr) {
+    if (kHasIdentities || kExperts.has_expert_map || params.source.ids.data != nullptr ||
+        params.source.bias_rows.rows.data != nullptr || params.source.skip != nullptr) {
+      is_skipped_ = is_skipped(params.source, token_);
       const int id = state.id_of(params, my_slot);
       stored_ = __ballot_sync(kAllLanes, id != kSkipped && id < kExperts.first_identity);
       if constexpr (kHasIdentities)
@@ -48,9 +49,11 @@ class CombineUnit {
       }
       if (kHasIdentities && has(identities_, choice)) sums.add(input, weight);
     }
+    sums.scale(params.output_scale);
     if constexpr (kHasShared) {
       sums.add(Pairs::of(shared_piece_), kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
     }
+    if (is_skipped_) sums = {};
     if (kHasPeers && state.has_lost_peer) sums.add(sums, math::from_bits(~0U));
     sums.transpose();
     if (column() < kHidden) {
@@ -79,6 +82,14 @@ class CombineUnit {
       for (int i = 0; i < 4; ++i) {
         even[i] = fmaf(weight, values.even[i], even[i]);
         odd[i] = fmaf(weight, values.odd[i], odd[i]);
+      }
+    }
+
+    MOEFUSE_INLINE void scale(float factor) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        even[i] *= factor;
+        odd[i] *= factor;
       }
     }
 
@@ -124,6 +135,7 @@ class CombineUnit {
 
   int token_;
   int block_;
+  bool is_skipped_ = false;
   // One bit for each choice.
   uint32_t stored_ = kAllLanes;
   uint32_t identities_ = 0;

@@ -11,12 +11,19 @@ enum class Element : uint8_t { kF32, kF16, kBF16, kI32, kI64, kE8M0, kE4M3, kE2M
 
 enum class ScoreKind : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 
+enum class Logits : uint8_t {
+  // The caller gives ids and weights, and the rest of the routing is unused.
+  kNone,
+  // The kernel makes them, in FP32.
+  kOwn,
+  // The caller's, in any floating-point type.
+  kGiven,
+};
+
 struct RoutingConfig {
   int num_experts;
   int top_k;
-  // False when the caller gives ids and weights, and then the rest is unused.
-  bool from_logits;
-  Element logits;
+  Logits logits;
   ScoreKind score;
   bool has_selection_bias;
   bool normalize;
@@ -123,6 +130,7 @@ struct ExpertsConfig {
   BankConfig shared;
   bool has_bias;
   bool has_shared_gate;
+  bool has_expert_map;
   PeersConfig peers;
 
   constexpr bool may_split_tiles() const {

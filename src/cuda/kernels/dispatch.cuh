@@ -20,10 +20,18 @@ MOEFUSE_INLINE void read_counts(const LayerParams& params, BlockState& state) {
   __syncthreads();
 }
 
+// From here on, an id is a place among the experts of this GPU.
+MOEFUSE_INLINE int mapped_id(const LayerParams& params, int id) {
+  if (!kExperts.has_expert_map || id == kSkipped) return id;
+  const int place = params.expert_map[id];
+  return place >= 0 && place < kExperts.num_experts ? place : kSkipped;
+}
+
 MOEFUSE_INLINE void route_token(const LayerParams& params, BlockState& state, int token) {
-  const LaneChoice choice = choose(params.source, token);
+  LaneChoice choice = choose(params.source, token);
   if (!is_self_routed(params) || blockIdx.x == 0) report(params.source, token, choice);
   if (lane_index() >= kTopK) return;
+  choice.id = mapped_id(params, choice.id);
   const int slot = token * kTopK + lane_index();
   if (is_self_routed(params)) {
     state.ids[slot] = choice.id;

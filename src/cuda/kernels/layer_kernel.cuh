@@ -96,6 +96,7 @@ MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
     }
   }
   prefetch_router(params);
+  prefetch_expert_map(params);
   for (int e = threadIdx.x; e < kExperts.num_experts; e += kLayerThreads) {
     state.expert_counts[e] = 0;
   }

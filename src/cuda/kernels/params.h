@@ -197,6 +197,8 @@ struct ChoiceSource {
   // Used where there are no logits.
   Matrix weights;
   Matrix expert_scale;
+  // Tokens that get no expert, and an output of zeros. May be null.
+  const uint8_t* skip;
 
   Matrix recorded_ids;
   Matrix recorded_weights;
@@ -250,8 +252,11 @@ struct LayerParams {
   Matrix logit_bias;
   Matrix shared_gate;
   ChoiceSource source;
+  // Each id's place among the experts here.
+  const int32_t* expert_map;
   Workspace workspace;
   Matrix out;
+  float output_scale;
   bool out_is_aligned;
 
   // Those that get logits, those that get a shared weight, and those that go on to the experts.

@@ -28,6 +28,12 @@ MOEFUSE_INLINE void prefetch_router(const LayerParams& params) {
   }
 }
 
+MOEFUSE_INLINE void prefetch_expert_map(const LayerParams& params) {
+  const int id = threadIdx.x * (kLineBytes / sizeof(int32_t));
+  if (kExperts.has_expert_map && blockIdx.x == 0 && id < kNumExperts)
+    prefetch_line(params.expert_map + id);
+}
+
 // `earlier` counts the tiles that this block has computed.
 MOEFUSE_INLINE void compute_logits(const LayerParams& params, BlockState& state, int tile,
                                    uint32_t earlier) {

@@ -34,6 +34,7 @@ using Graph = Queue;
 struct Stream {
   Queue queue;
   std::optional<Graph> captured;
+  std::uint64_t capture_id = 0;
 };
 
 struct Kernel {
@@ -177,10 +178,26 @@ int cuStreamCreate(Stream** stream) {
   return answer(stream, &device.streams.emplace_back());
 }
 int cuStreamSynchronize() { return finish_all_work(); }
-int cuStreamIsCapturing(Stream* stream, int* status) {
-  return answer(status, stream != nullptr && stream->captured ? 1 : 0);
+int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, std::uint64_t* id, Graph** graph) {
+  if (stream == nullptr || !stream->captured) return answer(status, 0);
+  *id = stream->capture_id;
+  *graph = &*stream->captured;
+  return answer(status, 1);
 }
-int cuStreamBeginCapture_v2(Stream* stream) { return answer(&stream->captured, Graph()); }
+int cuStreamBeginCapture_v2(Stream* stream) {
+  static std::uint64_t captures = 0;
+  stream->capture_id = ++captures;
+  return answer(&stream->captured, Graph());
+}
+int cuUserObjectCreate(std::shared_ptr<void>** object, void* data, void (*destroy)(void*)) {
+  return answer(object, new std::shared_ptr<void>(data, destroy));
+}
+// Every copy of the graph, and every launch, then holds it.
+int cuGraphRetainUserObject(Graph* graph, std::shared_ptr<void>* object) {
+  graph->emplace_back([kept = std::move(*object)] {});
+  delete object;
+  return 0;
+}
 int cuStreamEndCapture(Stream* stream, Graph** graph) {
   return answer(graph, new Graph(std::exchange(stream->captured, {}).value_or(Graph())));
 }

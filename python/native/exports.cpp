@@ -1,0 +1,156 @@
+#include "exports.h"
+
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "core/fail.h"
+#include "core/layout.h"
+#include "dlpack.h"
+#include "json.h"
+
+namespace moefuse::python {
+namespace {
+
+using nlohmann::json;
+
+// Numbers the tensors as it meets them.
+class Description {
+ public:
+  explicit Description(const LayerSpec& spec)
+      : arguments({{"router_weight", add(spec.router_weight)},
+                   {"routing", json_of(spec.routing)},
+                   {"experts", add(spec.experts)},
+                   {"selection_bias", add(spec.selection_bias)},
+                   {"logit_bias", add(spec.logit_bias)},
+                   {"shared", spec.shared ? add(*spec.shared) : json()},
+                   {"shared_gate", add(spec.shared_gate)},
+                   {"expert_scale", add(spec.expert_scale)},
+                   {"expert_table", add(spec.expert_table)},
+                   {"router_has_own_input", spec.router_has_own_input}}) {}
+
+  std::vector<Tensor> tensors;
+  json arguments;
+
+ private:
+  json add(const std::optional<Tensor>& tensor) {
+    if (!tensor) return {};
+    tensors.push_back(*tensor);
+    return {{"tensor", tensors.size() - 1}};
+  }
+
+  json add(const ExpertsSpec& spec) {
+    const DType format = spec.gate_up.dtype;
+    const json packed = format == DType::kI4x2 ? "int4" : "mxfp4";
+    return {{"gate_up", add(spec.gate_up)},
+            {"down", add(spec.down)},
+            {"activation", json_of(spec.activation)},
+            {"gate_up_scale", add(spec.gate_up_scale)},
+            {"down_scale", add(spec.down_scale)},
+            {"gate_up_bias", add(spec.gate_up_bias)},
+            {"down_bias", add(spec.down_bias)},
+            {"precise", spec.precise},
+            {"format", values_per_element(format) == 2 ? packed : json()},
+            {"interleaved", spec.interleaved},
+            {"weight_on_input", spec.weight_on_input},
+            {"identity_experts", spec.identity_experts},
+            {"up", add(spec.up)},
+            {"up_scale", add(spec.up_scale)},
+            {"up_bias", add(spec.up_bias)},
+            {"expert_map", add(spec.expert_map)},
+            {"output_scale", spec.output_scale}};
+  }
+};
+
+// A tvm-ffi tensor of `view`'s memory and layout, which holds `view.owner` and has type `dtype`.
+TVMFFIAny make_tensor(const Tensor& view, DLDataType dtype) {
+  struct Exported {
+    Tensor view;
+    DLManagedTensor managed;
+  };
+  auto exported = std::make_unique<Exported>(Exported{view, {}});
+  const DLDeviceType kind = view.device.kind == DeviceKind::kCuda ? kDLCUDA : kDLCPU;
+  exported->managed = {
+      .dl_tensor = {view.data,
+                    {kind, view.device.index},
+                    view.rank(),
+                    dtype,
+                    &exported->view.shape[0],
+                    &exported->view.strides[0],
+                    0},
+      .manager_ctx = exported.get(),
+      .deleter = [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
+  TVMFFIObjectHandle object = nullptr;
+  check(TVMFFITensorFromDLPack(&exported.release()->managed, 0, 0, &object));
+  return make_object(object);
+}
+
+// Under some dtype of the same size, for what has no use for the values.
+DLTensor as_plain_words(DLTensor tensor) {
+  const int bits = tensor.dtype.bits * tensor.dtype.lanes;
+  const DLDataTypeCode code = bits == 8 ? kDLFloat8_e4m3fn : bits == 16 ? kDLFloat : kDLInt;
+  tensor.dtype = {code, static_cast<std::uint8_t>(bits), 1};
+  return tensor;
+}
+
+Tensor in_storage_order(const Tensor& tensor) {
+  return is_transposed(tensor) ? tensor.transposed() : tensor;
+}
+
+}  // namespace
+
+TVMFFIAny arguments_of(const LayerSpec& spec) {
+  return make_text(Description(spec).arguments.dump());
+}
+
+TVMFFIAny tensor_of(const LayerSpec& spec, int number) {
+  const Tensor tensor = Description(spec).tensors.at(number);
+  return make_tensor(tensor, dlpack_type_of(tensor.dtype));
+}
+
+TVMFFIAny unowned_view(Arguments& arguments) {
+  const std::string_view name = arguments.text("name");
+  const DLTensor& tensor = arguments.tensor(name);
+  return make_tensor(view_of(as_plain_words(tensor), name), tensor.dtype);
+}
+
+TVMFFIAny tensor_bytes(Arguments& arguments) {
+  const Tensor source =
+      in_storage_order(view_of(as_plain_words(arguments.tensor("tensor")), "tensor"));
+  const Tensor packed = Tensor::empty(source.dtype, source.shape);
+  copy(source, packed);
+  const TVMFFIByteArray bytes{static_cast<const char*>(packed.data),
+                              static_cast<std::size_t>(packed.num_bytes())};
+  TVMFFIAny result{};
+  check(TVMFFIBytesFromByteArray(&bytes, &result));
+  return result;
+}
+
+TVMFFIAny tensor_from_bytes(Arguments& arguments) {
+  const std::string_view bytes = arguments.text("bytes");
+  const std::string_view dtype = arguments.text("dtype");
+  const Device device = find_device(arguments.text("device"));
+  const bool transposed = arguments.boolean("transposed");
+  std::vector<std::int64_t> shape;
+  while (!arguments.at_end()) shape.push_back(arguments.long_integer("shape"));
+
+  DLTensor described = {.data = const_cast<char*>(bytes.data()),
+                        .device = {kDLCPU, 0},
+                        .ndim = static_cast<int>(shape.size()),
+                        .dtype = parse_dlpack_type(dtype),
+                        .shape = shape.data(),
+                        .strides = nullptr,
+                        .byte_offset = 0};
+  const Tensor words = view_of(as_plain_words(described), "tensor");
+  if (words.num_bytes() != std::ssize(bytes)) {
+    fail("bytes: expected {} for shape {}, got {}", words.num_bytes(), to_string(words.shape),
+         bytes.size());
+  }
+  // The bytes need not be aligned for the dtype.
+  const Tensor stored =
+      Tensor::empty(words.dtype, transposed ? words.transposed().shape : words.shape);
+  bytes.copy(static_cast<char*>(stored.data), bytes.size());
+  return make_tensor((transposed ? stored.transposed() : stored).to(device), described.dtype);
+}
+
+}  // namespace moefuse::python
