@@ -1,4 +1,4 @@
-"""One engine's part of the benchmark. `compare.py` starts it, with the environment that it needs."""
+"""One engine of the benchmark. `compare.py` starts it, with the environment that it needs."""
 
 import argparse
 import json

@@ -42,7 +42,7 @@ def fill(name: str, parameter: torch.Tensor) -> None:
 
 
 @register_model_loader(LOAD_FORMAT)
-class RandomLoader(BaseModelLoader):
+class RandomLoader(BaseModelLoader):  # type: ignore[misc]
     def download_model(self, model_config: ModelConfig) -> None:
         """There is nothing to download."""
 
