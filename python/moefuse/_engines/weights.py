@@ -35,7 +35,7 @@ class Recipe:
     format: Format
     weight: str = "weight"
     scale: str | None = None
-    bias: str = "bias"
+    bias: str | None = "bias"
     block: tuple[int, int] | None = None
     activation: Activation = Activation()
     interleaved: bool = False

@@ -1,0 +1,26 @@
+# SGLang's official wheels, each in an environment that takes PyTorch and pytest from $(VENV).
+SGLANG_CACHE ?= build-sglang
+SGLANG_VERSIONS := 0.5.17 1.0.1
+# Of SGLang's dependencies, those that it imports to build and load a model with no GPU.
+SGLANG_NEEDS := aiohttp compressed-tensors==0.18.0 dill einops fastapi ipython jsonschema msgspec \
+  orjson partial-json-parser psutil pybase64 python-multipart pyzmq requests sentencepiece \
+  setproctitle torchvision==0.26.0 uvicorn
+SGLANG_NEEDS_0.5.17 := openai==2.6.1 transformers==5.12.1 xgrammar==0.2.1
+SGLANG_NEEDS_1.0.1 := blake3 meteorjson openai==2.8.0 transformers==5.19.0 xgrammar==0.2.9
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+.PHONY: test-sglang
+
+# Where it sees a GPU, SGLang imports kernels that these environments lack.
+test-sglang: export CUDA_VISIBLE_DEVICES :=
+test-sglang: build $(SGLANG_VERSIONS:%=$(SGLANG_CACHE)/%/.installed)
+	for version in $(SGLANG_VERSIONS); do \
+	  $(RUN) $(SGLANG_CACHE)/$$version/bin/python -m pytest tests/engines/sglang || exit; \
+	done
+
+$(SGLANG_CACHE)/%/.installed: tests/engines/sglang/targets.mk | $(VENV)/.installed-test
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(PYTHON) $(SITE_PACKAGES) >"$$($(@D)/bin/python $(SITE_PACKAGES))/outer.pth"
+	$(subst $(PYTHON),$(@D)/bin/python,$(PIP_INSTALL)) $(SGLANG_NEEDS) $(SGLANG_NEEDS_$*)
+	$(subst $(PYTHON),$(@D)/bin/python,$(PIP_INSTALL)) --no-deps sglang==$*
+	@touch $@

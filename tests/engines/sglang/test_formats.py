@@ -1,0 +1,173 @@
+"""SGLang's layer and weight loader, in each format, against float64."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import checkpoints
+from checkpoints import BOUND, worst_error
+from harness import DEVICE, IS_OLD, WIDTH, E, H, as_rank, call, loaded, running, settings, varied
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+
+def renamed(checkpoint, change):
+    """`change(suffix, tensor)` gives a matrix's new tensors by their suffixes."""
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        matrix, suffix = name.rsplit(".", 1)
+        tensors |= {f"{matrix}.{new}": value for new, value in change(suffix, tensor).items()}
+    return dataclasses.replace(checkpoint, tensors=tensors)
+
+
+def as_gptq(suffix, tensor):
+    names = {"weight_packed": "qweight", "weight_scale": "scales"}
+    return {names[suffix]: tensor.T.contiguous()} if suffix in names else {}
+
+
+def as_deepseek_fp4(suffix, tensor):
+    if suffix == "weight_packed":
+        return {"weight": tensor.view(torch.int8)}
+    return {"weight_scale_inv": tensor.view(torch.float8_e8m0fnu)}
+
+
+def as_compressed_blocks(suffix, tensor):
+    return {suffix.removesuffix("_inv"): tensor}
+
+
+def with_input_scales(suffix, tensor):
+    return {suffix: tensor, "input_scale": torch.tensor(0.02)}
+
+
+GPTQ = {"quant_method": "gptq_marlin", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+# A `quantization_config`, the kind of checkpoint, and how its tensors are renamed.
+FORMATS = {
+    **{kind: (config, kind, None) for kind, config in checkpoints.CONFIGS.items()},
+    "compressed_blocks": (
+        varied("fp8_channel", strategy="block", block_structure=[128, 128]),
+        "fp8",
+        as_compressed_blocks,
+    ),
+    "compressed_tensor": (
+        varied("fp8_channel", {"strategy": "tensor", "dynamic": False}, strategy="tensor"),
+        "fp8_tensor",
+        with_input_scales,
+    ),
+    "modelopt": (
+        {"quant_method": "modelopt_fp8", "quant_algo": "FP8"},
+        "fp8_tensor",
+        with_input_scales,
+    ),
+    "w8a8_fp8": ({"quant_method": "w8a8_fp8"}, "fp8_channel", None),
+    "gptq": (GPTQ, "int4", as_gptq),
+}
+# Its model has a loader of its own, which test_models.py runs.
+del FORMATS["gpt_oss"]
+
+
+def make(name, width=WIDTH, seed=0):
+    config, kind, change = FORMATS[name]
+    checkpoint = checkpoints.make(kind, E, H, width, seed)
+    return config, renamed(checkpoint, change) if change else checkpoint
+
+
+def bound(name):
+    """On a GPU, FP8 weights meet FP8 activations, whose rounding the reference leaves out."""
+    return 8e-2 if DEVICE.type == "cuda" and FORMATS[name][1].startswith("fp8") else BOUND
+
+
+def addresses(block):
+    return {name: parameter.data_ptr() for name, parameter in block.named_parameters()}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_meets_float64_before_and_after_reloads(name):
+    config, first = make(name)
+    block, arguments = running(config, first), call()
+    assert worst_error(block(*arguments), first.expected(*arguments)) < bound(name)
+    before = addresses(block)
+
+    # An update from disk ends with post-processing.
+    _, second = make(name, seed=1)
+    loaded(block, second.tensors)
+    assert worst_error(block(*arguments), second.expected(*arguments)) < bound(name)
+
+    # One from a trainer's tensors need not.
+    block.load_weights(first.tensors.items())
+    assert worst_error(block(*arguments), first.expected(*arguments)) < bound(name)
+    # Captured graphs hold these.
+    assert addresses(block) == before
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "mxfp4", "int4"])
+def test_reads_the_engines_own_parameters(name):
+    block, arguments = running(*make(name)), call()
+    assert block(*arguments).any()
+    for attribute, parameter in block.experts.named_parameters():
+        if attribute.startswith("w2_"):
+            parameter.data.zero_()
+    assert not block(*arguments).any()
+
+
+def summed_over_ranks(kind, size, config, checkpoint, arguments, **options):
+    total = 0
+    for rank in range(size):
+        with as_rank(kind, rank, size):
+            total += running(config, checkpoint, **options)(*arguments).double()
+    return total
+
+
+@pytest.mark.parametrize("kind", ["tp", "ep"])
+@pytest.mark.parametrize("name", ["bf16", "fp8", "fp8_tensor", "fp8_channel", "mxfp4", "int4"])
+def test_ranks_add_up_to_the_layer(name, kind):
+    (config, checkpoint), arguments = make(name), call()
+    total = summed_over_ranks(kind, 2, config, checkpoint, arguments)
+    assert worst_error(total, checkpoint.expected(*arguments)) < bound(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        ("bf16", 96),
+        ("bf16", 80),
+        ("fp8_channel", 80),
+        # SGLang rounds each rank's 96 up to 128, which parts the gate's rows from up's.
+        ("mxfp4", 192),
+        pytest.param("fp8", 128, marks=pytest.mark.skipif(IS_OLD, reason="0.5.17 cuts no block")),
+    ],
+)
+def test_narrow_shards(name, width):
+    (config, checkpoint), arguments = make(name, width), call()
+    total = summed_over_ranks("tp", 2, config, checkpoint, arguments, width=width)
+    assert worst_error(total, checkpoint.expected(*arguments)) < bound(name)
+
+
+@pytest.mark.parametrize("backend", ["auto", "marlin"])
+def test_deepseek_fp4_experts_get_the_routed_scale_once(backend):
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+    from sglang.srt.layers.quantization.mxfp4_flashinfer_trtllm_moe import (
+        maybe_fuse_routed_scale_and_shared_add,
+    )
+
+    checkpoint, arguments = renamed(checkpoints.make("mxfp4", E, H, 96), as_deepseek_fp4), call()
+    config = Fp8Config(True, weight_block_size=[32, 32], is_fp4_experts=True)
+    with settings(moe_runner_backend=backend):
+        block = running(None, checkpoint, width=96, quant_config=config, routed_scaling_factor=2.5)
+        # The model applies it in its top-k or after the layer, where the layer does not.
+        x, ids, weights = arguments
+        in_top_k = 2.5 if block.experts.should_fuse_routed_scaling_factor_in_topk else 1
+        routed = block(x, ids, in_top_k * weights)
+        result = maybe_fuse_routed_scale_and_shared_add(block.experts, routed, None, 2.5)
+    assert worst_error(result, 2.5 * checkpoint.expected(*arguments)) < BOUND
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="SGLang quantises on a GPU")
+def test_fp8_that_sglang_makes_from_bf16():
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+
+    (_, checkpoint), arguments = make("bf16"), call()
+    block = running(None, checkpoint, quant_config=Fp8Config())
+    assert block.experts.w13_weight.dtype == torch.float8_e4m3fn
+    # Weights and activations each lose up to 6% a token.
+    assert worst_error(block(*arguments), checkpoint.expected(*arguments)) < 0.12
