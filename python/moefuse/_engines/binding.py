@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from moefuse._engines.weights import Tensors
+from moefuse._layer import unowned
 
 Built = TypeVar("Built")
 
@@ -23,10 +24,12 @@ class Binding(Generic[Built]):
 
     def __call__(self, tensors: Tensors) -> Built:
         places = [
-            None if tensor is None else (tensor.data_ptr(), tensor.shape, tensor.stride())
-            for tensor in tensors.values()
+            None if t is None else (t.data_ptr(), t.shape, t.stride(), t.dtype)
+            for t in tensors.values()
         ]
         if places != self._places:
-            self._built = self._build(tensors)
+            # Weights that the engine has replaced must not live on here.
+            with unowned():
+                self._built = self._build(tensors)
             self._places = places
         return self._built
