@@ -1,0 +1,1 @@
+"""With this file here, pytest lets both engines' tests import checkpoints.py."""

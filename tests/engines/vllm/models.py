@@ -1,0 +1,150 @@
+"""Small checkpoints of four families, with random weights under their published names."""
+
+import json
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import save_file
+
+import checkpoints
+
+VOCABULARY, HEAD = 512, 64
+FAMILIES = {
+    "qwen3": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "norm_topk_prob": True,
+    },
+    "mixtral": {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"},
+    "gpt_oss": {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"},
+    "deepseek": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        # Plain attention, which vLLM also has on a CPU.
+        "qk_nope_head_dim": 0,
+        "qk_rope_head_dim": 0,
+    },
+}
+_EXPERT_COUNTS = {"qwen3": "num_experts", "deepseek": "n_routed_experts"}
+_GATES = {"mixtral": "block_sparse_moe.gate", "gpt_oss": "mlp.router"}
+_MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+@dataclass
+class Block:
+    """One layer's MoE weights."""
+
+    experts: checkpoints.Checkpoint
+    gate: torch.Tensor
+    # gpt-oss adds it to the logits, and DeepSeek to the scores that it ranks.
+    bias: torch.Tensor
+    shared: checkpoints.Checkpoint
+
+
+@dataclass
+class Model:
+    family: str = "qwen3"
+    kind: str = "bf16"
+    experts: int = 8
+    top_k: int = 2
+    hidden: int = 128
+    width: int = 128
+    layers: int = 1
+    seed: int = 0
+
+    def block(self, layer=0):
+        seed = 1000 * self.seed + layer
+        generator = torch.Generator().manual_seed(seed)
+        gate = 2 * self.hidden**-0.5 * torch.randn(self.experts, self.hidden, generator=generator)
+        bias = 0.2 * torch.randn(self.experts, generator=generator)
+        sizes = self.hidden, self.width
+        return Block(
+            checkpoints.make(self.kind, self.experts, *sizes, seed),
+            gate.bfloat16(),
+            bias.bfloat16().float(),
+            checkpoints.make(self.kind, 1, *sizes, seed + 500),
+        )
+
+    def save(self, folder, **overrides):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self.config() | overrides))
+        save_file(self.tensors(), folder / "model.safetensors")
+        return folder
+
+    def tensors(self):
+        """The seed changes only the MoE blocks."""
+        generator = torch.Generator().manual_seed(99)
+
+        def random(*shape, size=self.hidden**-0.5):
+            return (size * torch.randn(*shape, generator=generator)).bfloat16()
+
+        tensors = {
+            "model.embed_tokens.weight": random(VOCABULARY, self.hidden, size=1),
+            "model.norm.weight": torch.ones(self.hidden).bfloat16(),
+            "lm_head.weight": random(VOCABULARY, self.hidden),
+        }
+        for layer in range(self.layers):
+            parts = self._attention(random) | self._moe(self.block(layer))
+            tensors |= {f"model.layers.{layer}.{name}": part for name, part in parts.items()}
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+    def _attention(self, random):
+        norms = {"input_layernorm": self.hidden, "post_attention_layernorm": self.hidden}
+        if self.family == "qwen3":
+            norms |= {"self_attn.q_norm": HEAD, "self_attn.k_norm": HEAD}
+        parts = {f"{name}.weight": torch.ones(size).bfloat16() for name, size in norms.items()}
+        for letter in "qkvo":
+            parts[f"self_attn.{letter}_proj.weight"] = random(self.hidden, self.hidden)
+            if self.family == "gpt_oss":
+                parts[f"self_attn.{letter}_proj.bias"] = random(self.hidden)
+        if self.family == "gpt_oss":
+            parts["self_attn.sinks"] = random(self.hidden // HEAD)
+        return parts
+
+    def _moe(self, block):
+        gate = _GATES.get(self.family, "mlp.gate")
+        parts = {f"{gate}.weight": block.gate}
+        for name, tensor in block.experts.tensors.items():
+            if self.family == "mixtral":
+                expert, projection, kind = name.split(".")
+                name = f"{expert}.{_MIXTRAL_PROJECTIONS[projection]}.{kind}"
+            parts[f"{gate.split('.')[0]}.experts.{name}"] = tensor
+        if self.family == "gpt_oss":
+            parts[f"{gate}.bias"] = block.bias.bfloat16()
+        if self.family == "deepseek":
+            parts[f"{gate}.e_score_correction_bias"] = block.bias
+            for name, tensor in block.shared.tensors.items():
+                parts[f"mlp.shared_experts.{name.removeprefix('0.')}"] = tensor
+        return parts
+
+    def config(self):
+        heads = self.hidden // HEAD
+        config = {
+            **FAMILIES[self.family],
+            _EXPERT_COUNTS.get(self.family, "num_local_experts"): self.experts,
+            "num_experts_per_tok": self.top_k,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.width,
+            "moe_intermediate_size": self.width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "head_dim": HEAD,
+            "vocab_size": VOCABULARY,
+            "max_position_embeddings": 256,
+            "dtype": "bfloat16",
+        }
+        if quantisation := checkpoints.CONFIGS[self.kind]:
+            dense = [*(f"self_attn.{letter}_proj" for letter in "qkvo"), "mlp.gate"]
+            names = [f"model.layers.{i}.{name}" for i in range(self.layers) for name in dense]
+            key = "ignore" if "config_groups" in quantisation else "ignored_layers"
+            config["quantization_config"] = {**quantisation, key: [*names, "lm_head"]}
+        return config
