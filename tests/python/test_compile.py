@@ -184,6 +184,41 @@ def test_given_ids_may_count_from_the_end_as_pytorchs_do():
     check(experts, randn(2, H), ids, randn(2, K, seed=1), *matrices, fused={"experts": 1})
 
 
+def test_gate_and_up_may_be_separate_tensors():
+    def experts(x, ids, weights, gate, up, down):
+        ids, rows = ids.flatten(), x.repeat_interleave(K, dim=0)[..., None]
+        gate, up = (torch.bmm(matrices[ids], rows).squeeze(-1) for matrices in (gate, up))
+        outputs = torch.bmm(down[ids], (F.silu(gate) * up)[..., None]).view(-1, K, H)
+        return (outputs * weights[..., None]).sum(1)
+
+    ids = torch.tensor([[0, 1, 5], [2, 2, 7]])
+    matrices = (randn(E, H, H, seed=seed) / 6 for seed in (2, 3, 4))
+    check(experts, randn(2, H), ids, randn(2, K, seed=1), *matrices, fused={"experts": 1})
+
+
+def sorted_experts(x, ids, weights, gate_up, down, twist):
+    experts, order = ids.flatten().sort(descending=twist == "falling")
+    ends = torch.histc(experts.float(), E, 0, E - 1).cumsum(0, dtype=torch.int32)
+    rows = x[order // K].flip(0) if twist == "rows change places" else x[order // K]
+    gate, up = torch._grouped_mm(rows, gate_up.transpose(1, 2), ends).chunk(2, dim=-1)
+    outputs = torch._grouped_mm(F.silu(gate) * up, down.transpose(1, 2), ends)
+    shares = weights.flatten() if twist == "weights stay unsorted" else weights.flatten()[order]
+    inverse = order if twist == "sorted twice" else order.argsort()
+    return (outputs * shares[:, None])[inverse].view(-1, K, H).sum(1)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs a grouped product on the CPU")
+@pytest.mark.parametrize(
+    "twist", [None, "falling", "rows change places", "weights stay unsorted", "sorted twice"]
+)
+def test_sorted_slots_fuse_only_where_the_sort_changes_nothing(twist):
+    ids = randn(5, E).topk(K).indices
+    shapes = (5, H), (5, K), (E, 2 * H, H), (E, H, H)
+    x, *rest = (randn(*shape, seed=len(shape)).bfloat16() / 4 for shape in shapes)
+    fused = {"experts": 1} if twist is None else {"activation": 1}
+    check(sorted_experts, x, ids, *rest, twist, fused=fused, rtol=0.02, atol=2e-3)
+
+
 def test_gradients_stay_right():
     def gradient(function):
         logits = randn(4, E).requires_grad_()

@@ -10,7 +10,7 @@ from moefuse import _mps
 from moefuse._layer import route_as
 from moefuse._native import native
 from moefuse._spec import Activation, Routing
-from moefuse._torch import ExpertsOptions, describe, moe
+from moefuse._torch import ExpertsOptions, describe, output
 
 # Where the operator's names differ from the planner's.
 _NAMES = {"gate": "gate_up", "gate_bias": "gate_up_bias"}
@@ -85,7 +85,7 @@ class FusedGroup(torch.nn.Module):
             # PyTorch counts a negative index from the end, where the library would skip it.
             ids = tensors["ids"]
             tensors["ids"] = torch.where(ids < 0, ids + len(tensors["down"]), ids)
-        return moe(self._spec, tensors.pop("x"), tensors).y
+        return output(self._spec, tensors.pop("x"), tensors)
 
 
 def _rows(tensor: torch.Tensor, *shape: int) -> torch.Tensor:

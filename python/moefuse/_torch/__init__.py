@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from moefuse._imports import after_import
 
-__all__ = ["OLDEST_PYTORCH", "ExpertsOptions", "Result", "describe", "moe", "route"]
+__all__ = ["OLDEST_PYTORCH", "ExpertsOptions", "Result", "describe", "moe", "output", "route"]
 
 OLDEST_PYTORCH = "2.7"
 
@@ -23,7 +23,7 @@ def _register(torch: ModuleType) -> None:
 
 
 if TYPE_CHECKING:
-    from moefuse._torch.operator import Result, moe, route
+    from moefuse._torch.operator import Result, moe, output, route
     from moefuse._torch.spec import ExpertsOptions, describe
 else:
     # Loaded on first use, since this package is imported where PyTorch is not.

@@ -12,41 +12,49 @@ from torch import Tensor
 from moefuse._torch import formulas
 from moefuse._torch.experts import backward_of_experts
 from moefuse._torch.forward import form_of
+from moefuse._torch.registration import ROUTE
 from moefuse._torch.slots import EveryToken, SlotsByExpert
 from moefuse._torch.spec import SHARED, ExpertsOptions, Spec, as_stacks
 from moefuse._torch.weights import compute_dtype, is_frozen
 
 
-def remember_moe(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    remember_route(ctx, inputs, output[1:3])
+def remember_moe(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    is_recorded = inputs[4]
+    remember_route(ctx, inputs, [output[2], output[1]] if is_recorded else [])
 
 
-def remember_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, tensors, names, spec = inputs[:4]
-    ctx.form = form_of(names, spec)
-    ctx.save_for_backward(x, *output, *tensors)
+def remember_route(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, tensors, *ctx.constants = inputs[:4]
+    ctx.is_recorded = bool(output)
+    ctx.save_for_backward(x, *tensors, *output)
     ctx.set_materialize_grads(False)
 
 
-def of_moe(ctx: Any, dy: Tensor | None, _: None, dweights: Tensor | None, __: None) -> Any:
-    return *_differentiate(ctx, dy, dweights), None, None, None
+def of_moe(ctx: Any, gradients: list[Tensor | None]) -> Any:
+    dweights = gradients[2] if ctx.is_recorded else None
+    return *_differentiate(ctx, gradients[0], dweights), None, None, None, None
 
 
-def of_route(ctx: Any, _: None, dweights: Tensor | None) -> Any:
-    return *_differentiate(ctx, None, dweights), None, None
+def of_route(ctx: Any, gradients: list[Tensor | None]) -> Any:
+    return *_differentiate(ctx, None, gradients[0]), None, None
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, dweights: Tensor | None) -> tuple[Any, list[Any]]:
     if torch.is_grad_enabled():
         raise RuntimeError("moefuse has no second derivatives, which create_graph=True asks for")
-    x, ids, weights, *tensors = ctx.saved_tensors
-    names = ["x", *ctx.form.names]
+    form = form_of(*ctx.constants)
+    x, *saved = ctx.saved_tensors
+    tensors, record = saved[: len(form.names)], saved[len(form.names) :]
+    named = {"x": x, **form.by_name(tensors)}
     needs = [ctx.needs_input_grad[0], *ctx.needs_input_grad[1]]
-    wanted = {name for name, is_needed in zip(names, needs, strict=True) if is_needed}
-    step = _Pass(ctx.form.spec, dict(zip(names, (x, *tensors), strict=True)), wanted)
+    wanted = {name for name, is_needed in zip(named, needs, strict=True) if is_needed}
+    step = _Pass(form.spec, named, wanted)
     with torch.autocast(x.device.type, enabled=False):
+        if form.has_choice:
+            record = [named["weights"], named["ids"]]
+        weights, ids = record or ROUTE(x, tensors, *ctx.constants)
         step.run(ids, weights, dy, dweights)
-    return step.gradient("x"), [step.gradient(name) for name in ctx.form.names]
+    return step.gradient("x"), [step.gradient(name) for name in form.names]
 
 
 class _Pass:
@@ -68,10 +76,8 @@ class _Pass:
     def run(self, ids: Tensor, weights: Tensor, dy: Tensor | None, dweights: Tensor | None) -> None:
         tensors = self._tensors
         has_choice = "ids" in tensors
-        if has_choice:
-            ids, weights, dweights = tensors["ids"], tensors["weights"], None
-            if "skip" in tensors:
-                ids = ids.masked_fill(tensors["skip"][:, None], -1)
+        if has_choice and "skip" in tensors:
+            ids = ids.masked_fill(tensors["skip"][:, None], -1)
         if dy is not None:
             dy = self._without_skipped(dy)
             if self._spec.shared is not None:

@@ -4,16 +4,15 @@ Making a layer costs far more than calling it, so layers are kept. A kept layer 
 it was made from, and owns none of it. It is therefore never stale, and keeps no weights alive.
 """
 
-import threading
-from contextlib import nullcontext
-from functools import lru_cache
+import weakref
+from collections import OrderedDict
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse import _layer
-from moefuse._layer import Experts, Layer
+from moefuse._layer import Experts, Layer, unowned
 from moefuse._torch.spec import (
     OF_CALL,
     OF_ROUTER,
@@ -28,12 +27,14 @@ from moefuse._torch.spec import (
 # Several times the layers of the deepest models. Weights that are computed for each call, as by an
 # adapter, come back to a few addresses.
 _MAX_LAYERS = 1024
-_layers: dict[tuple[Any, ...], Any] = {}
-_lock = threading.Lock()
+# Each step on it is one call into C, which threads and finalisers cannot interrupt.
+_layers: OrderedDict[tuple[Any, ...], tuple[Any, list[Any]]] = OrderedDict()
 
+_NARROWEST = 32
+# In the order in which the library reads them.
+_AFTER_X = ["y", "router_input", "token_ids", "bias_rows", "replay", "ids", "weights", "counts"]
+_AFTER_X += ["logits", "skip"]
 _MATRICES = {prefix + name for prefix in ("", SHARED) for name in PROJECTIONS}
-
-Outputs = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Form:
@@ -48,62 +49,62 @@ class Form:
         self.weights = [place for place, name in places if name not in OF_CALL]
         self.bias = self.names.index("selection_bias") if "selection_bias" in self.names else None
         self.has_choice = "ids" in self.names
-        self.top_k = 0 if self.has_choice or not self.spec.routing else self.spec.routing.top_k
+        self.has_experts = "down" in self.names
 
-    def num_experts(self, tensors: list[Tensor]) -> int:
-        """All that ids can name."""
-        if self.spec.routing is not None:
-            return self.spec.routing.num_experts
-        named = dict(zip(self.names, tensors, strict=True))
-        if "expert_map" in named:
-            return named["expert_map"].shape[0]
-        options = self.spec.experts
-        return as_stacks(named, options)["down"].shape[0] + options.identity_experts
+    def by_name(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self.names, tensors, strict=True))
 
 
 form_of = lru_cache(maxsize=_MAX_LAYERS)(Form)
 
 
-def run_moe(x: Tensor, tensors: list[Tensor], names: str, spec: str, count: bool) -> Outputs:
+def run_moe(
+    x: Tensor, tensors: list[Tensor], names: str, spec: str, record: bool, count: bool
+) -> list[Tensor]:
     form = form_of(names, spec)
-    y, ids, weights, counts = _empty_outputs(x, tensors, form, count)
-    if count:
-        counts.zero_()
+    _check_moe(x, form, record)
     # `tensors` may now hold a converted copy, which has to last until the launch.
-    layer, tensors = _layer_for(form, tensors)
-    inputs: dict[str, Any] = {name: _with_rows(tensors[place]) for place, name in form.inputs}
-    if not form.has_choice:
-        layer(_with_rows(x), y, record=(ids, weights), counts=counts if count else None, **inputs)
-        return y, ids, weights, counts
-
+    layer, tensors = _layer_for(x, form, tensors)
     x = _with_rows(x)
-    routed, shared = layer
-    routed(x, out=y, **inputs)
-    if shared is not None:
-        y += _shared_output(shared, x, dict(zip(form.names, tensors, strict=True)))
+    inputs: dict[str, Any] = {name: _with_rows(tensors[place]) for place, name in form.inputs}
+    if form.has_choice:
+        y = _run_experts(*layer, x, form.by_name(tensors) | inputs)
+        return [y, _count_slots(x, form, tensors)] if count else [y]
+    if not (inputs or record or count):
+        return [layer(x)]
+    outputs = {"y": x.new_empty(x.shape)}
+    if record:
+        outputs["ids"], outputs["weights"] = _empty_choice(x, form)
     if count:
-        _count_slots(counts, inputs["ids"], inputs.get("skip"))
-    return y, ids, weights, counts
+        outputs["counts"] = _zero_counts(x, form, tensors)
+    # The keywords of a layer's call would cost twice as much as the rest.
+    layer._call(x, *map((inputs | outputs).get, _AFTER_X))
+    return list(outputs.values())
 
 
-def run_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> tuple[Tensor, Tensor]:
+def run_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> list[Tensor]:
     form = form_of(names, spec)
-    _require_router(form)
-    layer, tensors = _layer_for(form, tensors)
+    _check_route(x, form)
+    layer, tensors = _layer_for(x, form, tensors)
     inputs = {name: _with_rows(tensors[place]) for place, name in form.inputs}
-    choice: tuple[Tensor, Tensor] = layer.route(_with_rows(x), **inputs)
-    return choice
+    return list(layer.route(_with_rows(x), **inputs))[::-1]
 
 
-def fake_moe(x: Tensor, tensors: list[Tensor], names: str, spec: str, count: bool) -> Any:
-    _require_one_device(x, tensors, names)
-    return _empty_outputs(x, tensors, form_of(names, spec), count)
+def fake_moe(
+    x: Tensor, tensors: list[Tensor], names: str, spec: str, record: bool, count: bool
+) -> list[Tensor]:
+    form = form_of(names, spec)
+    _check_moe(x, form, record)
+    _require_one_device(x, form.by_name(tensors))
+    choice = _empty_choice(x, form) if record else ()
+    return [x.new_empty(x.shape), *choice, *([_zero_counts(x, form, tensors)] if count else [])]
 
 
-def fake_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> Any:
-    _require_one_device(x, tensors, names)
-    _require_router(form_of(names, spec))
-    return _empty_choice(x, form_of(names, spec))
+def fake_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> list[Tensor]:
+    form = form_of(names, spec)
+    _check_route(x, form)
+    _require_one_device(x, form.by_name(tensors))
+    return list(_empty_choice(x, form))[::-1]
 
 
 def under_autocast(operator: Any, x: Tensor, tensors: list[Tensor], names: str, *rest: Any) -> Any:
@@ -116,89 +117,130 @@ def under_autocast(operator: Any, x: Tensor, tensors: list[Tensor], names: str, 
         return operator(x, tensors, names, *rest)
 
 
-def _require_one_device(x: Tensor, tensors: list[Tensor], names: str) -> None:
-    """One offloaded weight brings a real call here, where it would get uninitialised memory."""
-    for name, tensor in zip(names.split(), tensors, strict=True):
+def _check_moe(x: Tensor, form: Form, record: bool) -> None:
+    _require_rows(x)
+    if not form.has_experts:
+        raise ValueError("gate_up: expected a tensor, got none")
+    if record and form.has_choice:
+        raise ValueError("record: expected False with given ids, which are their own record")
+
+
+def _check_route(x: Tensor, form: Form) -> None:
+    _require_rows(x)
+    if form.has_choice:
+        raise ValueError("ids: expected none for route, which chooses them")
+
+
+def _require_rows(x: Tensor) -> None:
+    if x.dim() != 2:
+        raise ValueError(f"x: expected shape [T, H], got {list(x.shape)}")
+
+
+def _require_one_device(x: Tensor, tensors: dict[str, Tensor]) -> None:
+    """One weight on `meta` brings a real call to the fake, which returns uninitialised memory."""
+    for name, tensor in tensors.items():
         if tensor.device != x.device:
             raise ValueError(
                 f"{name}: expected a tensor on {x.device}, like x, got {tensor.device}"
             )
 
 
-def _empty_outputs(x: Tensor, tensors: list[Tensor], form: Form, count: bool) -> Outputs:
-    """An output that a call does not make has no elements."""
-    ids, weights = _empty_choice(x, form)
-    counts = x.new_empty(form.num_experts(tensors) if count else 0, dtype=torch.int64)
-    return x.new_empty(x.shape), ids, weights, counts
-
-
 def _empty_choice(x: Tensor, form: Form) -> tuple[Tensor, Tensor]:
-    if x.dim() != 2:
-        raise ValueError(f"x: expected shape [T, H], got {list(x.shape)}")
-    shape = x.shape[0], form.top_k
+    assert form.spec.routing is not None
+    shape = x.shape[0], form.spec.routing.top_k
     return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
 
 
-def _require_router(form: Form) -> None:
-    if form.has_choice:
-        raise ValueError("ids: expected none for route, which chooses them")
+def _zero_counts(x: Tensor, form: Form, tensors: list[Tensor]) -> Tensor:
+    """An entry for each expert that an id can name."""
+    named, options = form.by_name(tensors), form.spec.experts
+    if "expert_map" in named:
+        return x.new_zeros(named["expert_map"].shape[0], dtype=torch.int64)
+    held = as_stacks(named, options)["down"].shape[0]
+    return x.new_zeros(held + options.identity_experts, dtype=torch.int64)
 
 
 def _with_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() and tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _layer_for(form: Form, tensors: list[Tensor]) -> tuple[Any, list[Tensor]]:
+def _layer_for(x: Tensor, form: Form, tensors: list[Tensor]) -> tuple[Any, list[Tensor]]:
     if form.bias is not None and tensors[form.bias].dtype != torch.float32:
         tensors = list(tensors)
         tensors[form.bias] = tensors[form.bias].float()
-    key: list[Any] = [form]
+    parts: list[Any] = [form, x.device, form.has_experts or x.shape[1]]
     for place in form.weights:
         tensor = tensors[place]
-        key += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    layer = _layers.get(tuple(key))
-    if layer is None:
-        layer = _make_layer(form, dict(zip(form.names, tensors, strict=True)))
-        with _lock:
-            if len(_layers) >= _MAX_LAYERS:
-                del _layers[next(iter(_layers))]
-            _layers[tuple(key)] = layer
-    return layer, tensors
+        parts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    key = tuple(parts)
+    entry = _layers.get(key)
+    if entry is None:
+        layer = _make_layer(x, form, form.by_name(tensors))
+        storages = [tensors[place].untyped_storage() for place in form.weights if x.is_cpu]
+        entry = _layers[key] = layer, [weakref.ref(s, partial(_forget, key)) for s in storages]
+        if len(_layers) > _MAX_LAYERS:
+            _layers.popitem(last=False)
+    return entry[0], tensors
 
 
-def _make_layer(form: Form, tensors: dict[str, Tensor]) -> Layer | tuple[Experts, Experts | None]:
-    spec = form.spec
-    with getattr(_layer, "unowned", nullcontext)():
+def _forget(key: tuple[Any, ...], _: object) -> None:
+    """The CPU's scratch memory goes with its last layer, so a layer goes with its last weight."""
+    _, storages = _layers.get(key, (None, []))
+    if all(storage() is None for storage in storages):
+        _layers.pop(key, None)
+
+
+def _make_layer(
+    x: Tensor, form: Form, tensors: dict[str, Tensor]
+) -> Layer | tuple[Experts, Experts | None]:
+    _require_one_device(x, tensors)
+    spec, shared = form.spec, None
+    if form.has_experts:
         routed = _make_experts(tensors, spec.experts, "")
         shared = spec.shared and _make_experts(tensors, spec.shared, SHARED)
-        if form.has_choice or spec.routing is None:
-            return routed, shared
-        router = {name: tensors.get(name) for name in (*OF_ROUTER, "shared_gate")}
+    else:
+        assert spec.routing is not None
+        routed = _idle_experts(x, spec.routing.num_experts)
+    if form.has_choice or spec.routing is None:
+        return routed, shared
+    router: dict[str, Any] = {name: tensors.get(name) for name in (*OF_ROUTER, "shared_gate")}
+    with unowned():
         return Layer(routing=spec.routing, experts=routed, shared=shared, **router)
 
 
 def _make_experts(tensors: dict[str, Tensor], options: ExpertsOptions, prefix: str) -> Experts:
     arguments: dict[str, Any] = {**vars(options), **as_stacks(tensors, options, prefix)}
     del arguments["transposed"]
-    if options.output_scale == 1:
-        del arguments["output_scale"]
-    if prefix + "expert_map" in tensors:
-        arguments["expert_map"] = tensors["expert_map"]
-    return Experts(**arguments)
+    with unowned():
+        return Experts(**arguments, expert_map=tensors.get(prefix + "expert_map"))
 
 
-def _shared_output(shared: Experts, x: Tensor, tensors: dict[str, Tensor]) -> Tensor:
-    """The library's layer takes no weights from its caller, so this is a launch of its own."""
+def _idle_experts(x: Tensor, count: int) -> Experts:
+    """The library has no router without experts. These are the smallest, and never run."""
+    zeros = x.new_zeros(2 * _NARROWEST * x.shape[1], dtype=torch.bfloat16)
+    down = zeros[: len(zeros) // 2].view(1, -1, _NARROWEST)
+    return Experts(zeros.view(1, 2 * _NARROWEST, -1), down, identity_experts=count - 1)
+
+
+def _run_experts(
+    routed: Experts, shared: Experts | None, x: Tensor, tensors: dict[str, Tensor]
+) -> Tensor:
+    skip = {"skip": tensors["skip"]} if "skip" in tensors else {}
+    y = routed(x, tensors["ids"], tensors["weights"], **skip)
+    if shared is None:
+        return y
+    # The library's layer takes no weights from its caller, so this is a launch of its own.
     ids = x.new_zeros((len(x), 1), dtype=torch.int32)
-    if "skip" in tensors:
-        ids.masked_fill_(tensors["skip"][:, None], -1)
-    if "shared_gate" not in tensors:
-        return shared(x, ids, x.new_ones(ids.shape))
-    return shared(x, ids, (x.float() * tensors["shared_gate"]).sum(1, keepdim=True).sigmoid())
+    if "shared_gate" in tensors:
+        weights = (x.float() * tensors["shared_gate"]).sum(1, keepdim=True).sigmoid()
+    else:
+        weights = x.new_ones(ids.shape)
+    return y.add_(shared(x, ids, weights, **skip))
 
 
-def _count_slots(counts: Tensor, ids: Tensor, skip: Tensor | None) -> None:
-    is_used = (ids >= 0) & (ids < len(counts))
-    if skip is not None:
-        is_used &= ~skip[:, None]
-    counts.index_add_(0, (ids * is_used).flatten(), is_used.flatten().long())
+def _count_slots(x: Tensor, form: Form, tensors: list[Tensor]) -> Tensor:
+    counts, named = _zero_counts(x, form, tensors), form.by_name(tensors)
+    is_used = (named["ids"] >= 0) & (named["ids"] < len(counts))
+    if "skip" in named:
+        is_used &= ~named["skip"][:, None]
+    return counts.index_add_(0, (named["ids"] * is_used).flatten(), is_used.flatten().long())

@@ -6,7 +6,11 @@ This imports nothing of moefuse, and PyTorch's compiler only when that is in use
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch.autograd import forward_ad
+
+# Skips the Python kernel for autograd, which costs 15 us even when it has nothing to record.
+below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 def may_have_tangents() -> bool:

@@ -47,5 +47,8 @@ def _register(name: str, signature: str) -> Any:
     return operator
 
 
-MOE = _register("moe", f"({_ARGUMENTS}, bool count) -> (Tensor, Tensor, Tensor, Tensor)")
-ROUTE = _register("route", f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+# It returns y, then ids and weights with `record`, then counts with `count`. An output that nobody
+# reads would cost a tenth of the call.
+MOE = _register("moe", f"({_ARGUMENTS}, bool record, bool count) -> Tensor[]")
+# It returns weights and then ids, as `torch.topk` does.
+ROUTE = _register("route", f"({_ARGUMENTS}) -> Tensor[]")

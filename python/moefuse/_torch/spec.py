@@ -68,15 +68,17 @@ def parse(text: str) -> Spec:
 def check_names(spec: Spec, names: list[str]) -> None:
     """Refuses a tensor that the call would not read, and one that it lacks."""
     has_choice = "ids" in names or "weights" in names
-    needed = ["gate_up", "down", *(("ids", "weights") if has_choice else ())]
-    known = [*OF_EXPERTS, "expert_map", "skip"]
+    # `route` needs none.
+    has_experts = has_choice or "gate_up" in names or "down" in names
+    needed = ["gate_up", "down"] * has_experts + ["ids", "weights"] * has_choice
+    known = [*OF_EXPERTS, "expert_map"] * has_experts + ["skip"]
     if has_choice:
         known += ["ids", "weights"]
     elif spec.routing is None:
         raise ValueError("ids: expected ids and weights, as the spec has no routing, got none")
     else:
         known += [*OF_ROUTER, *OF_CALL]
-    if spec.shared is not None:
+    if spec.shared is not None and has_experts:
         needed += [SHARED + "gate_up", SHARED + "down"]
         known += ["shared_gate", *(SHARED + name for name in OF_EXPERTS)]
     for name in names:
