@@ -73,31 +73,20 @@ def route_alone() -> Iterator[Record]:
 
 
 def overheads() -> Iterator[Record]:
-    """The host's time for an eager call, and the device memory that the library takes."""
+    """The host's time for an eager call, and the scratch memory that it takes."""
     work = Workload.random(SHAPES["qwen3-30b"], "fp8")
     hidden, inner, _, top_k = work.shape
     layer, experts = moefuse_layer(work, None), moefuse_experts(work)
-    # Loading a kernel takes device memory, which is not workspace.
-    layer.route(work.inputs(1)[0].neg())
-
-    def outside_pytorch() -> int:
-        free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved()
-
     for tokens in (1, 8, 64, 512, 4096, 16384):
         x = work.inputs(tokens)[0]
-        # A new stream has no workspace yet.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            before = outside_pytorch()
-            us = host_us(partial(layer, x))
-            us_with_out = host_us(partial(layer, x, torch.empty_like(x)))
-            # Hosts differ, and this too is one allocation and one launch.
-            negation_us = host_us(x.neg)
-            torch.cuda.synchronize()
-            workspace_bytes = outside_pytorch() - before
-            experts_us = host_us(partial(experts, x, *layer.route(x)))
-            torch.cuda.synchronize()
+        us = host_us(partial(layer, x))
+        # Hosts differ, and this too is one allocation and one launch.
+        negation_us = host_us(x.neg)
+        experts_us = host_us(partial(experts, x, *layer.route(x)))
+        out = torch.empty_like(x)
+        torch.cuda.reset_peak_memory_stats()
+        us_with_out = host_us(partial(layer, x, out))
+        workspace_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         yield {
             "tokens": tokens,
             "host_us": us,

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import tvm_ffi
 
-from moefuse._torch_private import allocator_functions
-
 # tvm-ffi knows the other exceptions that the library raises.
 tvm_ffi.register_error("OSError", OSError)
 
@@ -14,5 +12,8 @@ LIBRARY = Path(__file__).parent / "lib" / "moefuse_python.so"
 native = tvm_ffi.load_module(LIBRARY)
 
 # tvm-ffi has imported PyTorch if it is installed.
-if (_torch := sys.modules.get("torch")) and (_functions := allocator_functions(_torch)):
-    native.use_pytorch_scratch(*_functions)
+if sys.modules.get("torch") is not None:
+    from moefuse._torch.private import allocator_functions
+
+    if _functions := allocator_functions():
+        native.use_pytorch_scratch(*_functions)

@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from moefuse._native import LIBRARY, native
-from moefuse._torch_private import shortcut_parts
 
 _library = ctypes.PyDLL(str(LIBRARY))
 _library.moefuse_prepare_shortcut.argtypes = [ctypes.py_object]
@@ -33,11 +32,13 @@ def add_shortcuts(*kinds: Any) -> None:
 
 
 def _parts_of(torch: Any) -> dict[str, Any]:
+    from moefuse._torch.private import shortcut_parts
+
     parts = {
         "exchange": torch.Tensor.__dlpack_c_exchange_api__,
         "tensor_type": torch.Tensor,
         "empty_like": torch.empty_like,
         "raise_pending": native.raise_pending,
-        **shortcut_parts(torch),
+        **shortcut_parts(),
     }
     return {name: part for name, part in parts.items() if part is not None}

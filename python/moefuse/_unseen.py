@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from moefuse._torch_private import may_have_tangents
-
 _ADVICE = "Use moefuse.nn.MoE, which is a PyTorch operator"
 
 
@@ -16,11 +14,13 @@ def check_inputs(tensors: Iterable[Any], depth: int) -> None:
     given = [tensor for tensor in tensors if torch and isinstance(tensor, torch.Tensor)]
     if torch is None or not given:
         return
+    from moefuse._torch.private import may_have_tangents
+
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode() is not None):
         raise RuntimeError(f"a tracer cannot record this call, and would leave it out. {_ADVICE}")
     loses_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    if may_have_tangents(torch):
+    if may_have_tangents():
         unpack = torch.autograd.forward_ad.unpack_dual
         loses_gradient |= any(unpack(tensor).tangent is not None for tensor in given)
     if loses_gradient:

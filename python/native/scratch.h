@@ -6,7 +6,7 @@
 
 namespace moefuse::python {
 
-// Takes the addresses of the four functions that _torch_private.py names.
+// Takes the addresses of the four functions that _torch/private.py names.
 TVMFFIAny use_pytorch_scratch(Arguments& arguments);
 
 // Whether this thread's calls are on PyTorch's current stream, as they are unless it says
