@@ -94,7 +94,7 @@ SAME_FUNCTION(cu::Driver::launch, cuLaunchKernelEx);
 SAME_FUNCTION(cu::Driver::tensor_map_encode, cuTensorMapEncodeTiled);
 static_assert(
     kSamePrototype<decltype(cu::Driver::event_elapsed_ms.unchecked), decltype(cuEventElapsedTime)>);
-static_assert(sizeof(cu::Driver) == (1 + 42) * sizeof(void*), "add the new function above");
+static_assert(sizeof(cu::Driver) == (1 + 44) * sizeof(void*), "add the new function above");
 
 SAME_FUNCTION(rtc::Functions::version, nvrtcVersion);
 SAME_FUNCTION(rtc::Functions::create_program, nvrtcCreateProgram);
