@@ -17,12 +17,14 @@ from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from checkpoints import CONFIGS
+from checkpoints import BOUND, CONFIGS
 from moefuse._engines.sglang import hooks
 from sglang import __version__
 
 IS_OLD = __version__ == "0.5.17"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# On a GPU, FP8 weights meet FP8 activations, whose rounding the reference leaves out.
+FP8_BOUND = 8e-2 if DEVICE.type == "cuda" else BOUND
 E, K, H, WIDTH, T = 4, 2, 256, 256, 7
 
 

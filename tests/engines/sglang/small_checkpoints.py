@@ -18,7 +18,10 @@ _DEEPSEEK = {"n_routed_experts": E, "moe_intermediate_size": WIDTH, "first_k_den
 _DEEPSEEK |= {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "moe_layer_freq": 1}
 _DEEPSEEK |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "hidden_act": "silu"}
 _DEEPSEEK |= {"num_key_value_heads": 4, "q_lora_rank": 256}
-_GPT_OSS = {"num_local_experts": E, "swiglu_limit": 7.0, **_GROUPED_HEADS}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+_YARN |= {"rope_theta": 10000.0, "beta_fast": 32.0, "beta_slow": 1.0}
+_DEEPSEEK["rope_parameters"] = {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0}
+_GPT_OSS = {"num_local_experts": E, "swiglu_limit": 7.0, "rope_parameters": _YARN, **_GROUPED_HEADS}
 # The architecture, its settings, and the kind of its experts.
 MODELS = {
     "qwen3_bf16": ("Qwen3MoeForCausalLM", _QWEN, "bf16"),

@@ -7,7 +7,20 @@ import torch
 
 import checkpoints
 from checkpoints import BOUND, worst_error
-from harness import DEVICE, IS_OLD, WIDTH, E, H, as_rank, call, loaded, running, settings, varied
+from harness import (
+    DEVICE,
+    FP8_BOUND,
+    IS_OLD,
+    WIDTH,
+    E,
+    H,
+    as_rank,
+    call,
+    loaded,
+    running,
+    settings,
+    varied,
+)
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -73,8 +86,7 @@ def make(name, width=WIDTH, seed=0):
 
 
 def bound(name):
-    """On a GPU, FP8 weights meet FP8 activations, whose rounding the reference leaves out."""
-    return 8e-2 if DEVICE.type == "cuda" and FORMATS[name][1].startswith("fp8") else BOUND
+    return FP8_BOUND if FORMATS[name][1].startswith("fp8") else BOUND
 
 
 def addresses(block):

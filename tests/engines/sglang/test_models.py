@@ -18,7 +18,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 import small_checkpoints
 from checkpoints import BOUND, swiglu, swigluoai, worst_error
-from harness import DEVICE, IS_OLD, as_rank, call, settings
+from harness import DEVICE, FP8_BOUND, IS_OLD, as_rank, call, settings
 from moefuse._engines.sglang import hooks
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -77,6 +77,18 @@ def test_gpt_oss_in_uneven_shards_ignores_what_the_loader_leaves(tmp_path):
             model.load_weights(load_file(tmp_path / "model.safetensors").items())
             total += run(model, *arguments).double()
     assert worst_error(total, checkpoint.expected(*arguments, swigluoai)) < BOUND
+
+
+def test_deepseek_with_its_shared_expert_as_one_more(tmp_path):
+    (routed,) = small_checkpoints.write(tmp_path, "deepseek_fp8", layers=1)
+    x, ids, weights = call()
+    # The top-k divides the shared expert's weight by the routed scale.
+    last, share = torch.full_like(ids[:, :1], small_checkpoints.E), weights[:, :1] * 0 + 1 / 2.5
+    with settings(enforce_shared_experts_fusion=True):
+        result = run(load(tmp_path), x, torch.hstack([ids, last]), torch.hstack([weights, share]))
+    shared = small_checkpoints.shared_expert(0).expected(x, last * 0, torch.ones_like(share))
+    expected = 2.5 * routed.expected(x, ids, weights) + shared
+    assert worst_error(result, expected) < FP8_BOUND
 
 
 @pytest.mark.parametrize("name", ["qwen3_int4", "gpt_oss"])
