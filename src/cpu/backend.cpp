@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <new>
 #include <utility>
 #include <vector>
 
@@ -10,6 +9,7 @@
 #include "cpu/parallel.h"
 #include "cpu/router.h"
 #include "cpu/rows.h"
+#include "cpu/workspace.h"
 #include "math/scores.h"
 
 namespace moefuse::cpu {
@@ -18,32 +18,6 @@ namespace {
 // Longer inputs run in chunks. Each reads the weights again, so it should give experts dozens of
 // tokens: this is about 800 tokens of DeepSeek-V3.
 constexpr std::int64_t kChunkBytes = std::int64_t{256} << 20;
-
-struct Workspace {
-  RowStore x;
-  RowStore router_input;
-  RowStore logits;
-  std::vector<Slot> slots;
-  std::vector<Slot> shared_slots;
-  ExpertPass routed;
-  ExpertPass shared;
-};
-
-// The main thread's stack grows on demand, and that is a crash where the workspace has taken the
-// last of the address space. So it grows first, by more than any task needs.
-[[gnu::noinline]] Workspace grow_stack_and_make_workspace() {
-  constexpr int kStackBytes = 160 << 10;
-  constexpr int kPageBytes = 4096;
-  std::array<volatile char, kStackBytes> stack;
-  for (int end = kStackBytes; end > 0; end -= kPageBytes) stack[end - kPageBytes] = 0;
-  return {};
-}
-
-// One for each calling thread, so that layers share it and calls need no lock.
-Workspace& this_threads_workspace() {
-  thread_local Workspace workspace = grow_stack_and_make_workspace();
-  return workspace;
-}
 
 // Entry `index` of a row of I32 or I64, or `kSkipped` if it is outside `[0, count)`.
 std::int64_t load_id(const Tensor& ids, std::int64_t row, std::int64_t index, std::int64_t count) {
@@ -135,8 +109,9 @@ void store_choice(std::span<const Slot> slots, const Choice& choice, std::int64_
 // Adjacent tokens of one call. They are copied on the way in, which is why `out` may be `x`.
 class Chunk {
  public:
-  Chunk(const Tensor& x, std::int64_t first, std::int64_t count, std::int64_t top_k)
-      : work_(this_threads_workspace()), first_(first), top_k_(top_k), x_(load(x, count, work_.x)) {
+  Chunk(Workspace& work, const Tensor& x, std::int64_t first, std::int64_t count,
+        std::int64_t top_k)
+      : work_(work), first_(first), top_k_(top_k), x_(load(x, count, work_.x)) {
     work_.slots.resize(count * top_k);
   }
 
@@ -266,18 +241,17 @@ class Runner final : public detail::Runner {
     const std::int64_t tokens = x.shape[0];
     const std::int64_t chunks = ceil_div(tokens, ceil_div(kChunkBytes, bytes_per_token));
     const std::int64_t size = ceil_div(tokens, chunks);
-    try {
-      for (std::int64_t first = 0; first < tokens; first += size) {
-        body(Chunk(x, first, std::min(size, tokens - first), top_k));
-      }
-    } catch (const std::bad_alloc&) {
-      this_threads_workspace() = {};  // Whoever handles the error needs memory too.
-      throw;
+    // A call that throws frees it, since whoever handles `std::bad_alloc` needs memory too.
+    std::unique_ptr<Workspace> work = take_workspace();
+    for (std::int64_t first = 0; first < tokens; first += size) {
+      body(Chunk(*work, x, first, std::min(size, tokens - first), top_k));
     }
+    leave_workspace(std::move(work));
   }
 
   // Made from an `ExpertsSpec`, it has only `experts`.
   LayerSpec spec_;
+  std::shared_ptr<void> workspaces_ = share_workspaces();
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "core/argument.h"
 #include "core/fail.h"
+#include "cpu/workspace.h"
 #include "cuda/scratch.h"
 #include "layer/runner_for.h"
 
@@ -24,7 +25,10 @@ void check_tokens(std::int64_t tokens) {
 
 }  // namespace
 
-void release_scratch() { cuda::release_scratch(); }
+void release_scratch() {
+  cpu::release_workspaces();
+  cuda::release_scratch();
+}
 
 void route(const Tensor& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream) {

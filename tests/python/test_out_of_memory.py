@@ -81,6 +81,23 @@ while enough - too_few > 1:
     assert output_of(program, OMP_NUM_THREADS="1") == "False True\n"
 
 
+def test_threads_share_scratch_and_it_goes_with_the_last_layer():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+
+threads = [ThreadPoolExecutor(1) for _ in range(3)]
+for thread in threads:
+    thread.submit(layer, x[:1]).result()
+start = mapped()
+for thread in threads:
+    thread.submit(lambda: layer(x, out=out)).result()
+print("workspaces:", round((mapped() - start) / 200e6))
+del layer, experts
+print("MB kept:", max(mapped() - start, 0) >> 20)
+"""
+    assert output_of(program) == "workspaces: 1\nMB kept: 0\n"
+
+
 def test_an_error_keeps_no_memory():
     program = """
 start = mapped()
