@@ -3,7 +3,8 @@
 //
 // A shard is a `LayerSpec` whose `experts` are one rank's. The rest of it, `routing.num_experts`
 // and `identity_experts` included, is the whole layer's. All ranks must make the same calls in the
-// same order, one at a time, though their numbers of tokens may differ or be 0.
+// same order, one at a time, though their numbers of tokens may differ or be 0. `expert_map` and
+// `Extras::scratch` are refused.
 #pragma once
 
 #include <cstdint>
@@ -81,6 +82,8 @@ class CollectiveLayer {
   /// Involves no other rank.
   void route(const Tensor& x, const Choice& choice, Stream stream = {},
              const Extras& extras = {}) const;
+  /// Compiles for other inputs, so that no rank waits while another compiles.
+  void warm(DType dtype) const;
   /// Throws if a call on these collectives has failed part of the way.
   void check() const;
 

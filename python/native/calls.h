@@ -87,12 +87,7 @@ TVMFFIAny members_of(const AnyLayer& layer) {
       });
     }
     if (member == "warm") {
-      // A layer on collectives has compiled for BF16 when it was made, and has no other way.
-      if constexpr (requires { layer.warm(DType()); }) {
-        layer.warm(read_input_dtype(lookup));
-      } else if (read_input_dtype(lookup) != DType::kBF16) {
-        fail("dtype: expected bfloat16 for a layer with a group and no max_tokens");
-      }
+      layer.warm(read_input_dtype(lookup));
       return kNone;
     }
     if (member == "arguments") return arguments_of(layer.spec());

@@ -78,12 +78,11 @@ TVMFFIAny call_of(const PeerExperts& experts) {
   });
 }
 
-// Without a router weight, it stands for experts alone.
 struct Shard {
   Rank rank;
   LayerSpec spec;
-
-  bool has_router() const { return spec.router_weight.rank() > 0; }
+  // Otherwise the caller routes, and only the experts and the routing's sizes count.
+  bool has_router = true;
 
   TVMFFIAny on_collectives(Arguments& arguments) const {
     const auto collectives = std::make_shared<PythonCollectives>(rank, arguments);
@@ -99,7 +98,7 @@ struct Shard {
 
   TVMFFIAny buffer_bytes(Arguments& arguments) const {
     const int tokens = arguments.integer("max_tokens");
-    return make_integer(has_router()
+    return make_integer(has_router
                             ? PeerLayer::buffer_bytes(spec, rank, tokens)
                             : PeerExperts::buffer_bytes(spec.experts, spec.routing, rank, tokens));
   }
@@ -111,8 +110,8 @@ struct Shard {
                    .timeout_seconds = arguments.real("timeout"),
                    .owner = arguments.function("owner")};
     while (!arguments.at_end()) peers.buffers.push_back(read_address(arguments, "buffers"));
-    return has_router() ? members_of(PeerLayer(spec, peers))
-                        : call_of(PeerExperts(spec.experts, spec.routing, peers));
+    return has_router ? members_of(PeerLayer(spec, peers))
+                      : call_of(PeerExperts(spec.experts, spec.routing, peers));
   }
 
   TVMFFIAny operator()(Arguments& arguments) const {
@@ -142,7 +141,8 @@ TVMFFIAny make_expert_shard(Arguments& arguments) {
   return make_function(Shard{read_rank(arguments),
                              {.routing = {.num_experts = arguments.integer("num_experts"),
                                           .top_k = arguments.integer("num_topk")},
-                              .experts = read_experts(arguments)}});
+                              .experts = read_experts(arguments)},
+                             /*has_router=*/false});
 }
 
 TVMFFIAny read_shard(Arguments& arguments) {

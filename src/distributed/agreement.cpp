@@ -64,13 +64,15 @@ class Description {
     const Activation& f = experts.activation;
     add(prefix + "gate_up", one_expert(experts.gate_up), one_expert(experts.gate_up_scale),
         one_expert(experts.gate_up_bias));
-    add(prefix + "up", one_expert(experts.up), one_expert(experts.up_bias));
+    add(prefix + "up", one_expert(experts.up), one_expert(experts.up_scale),
+        one_expert(experts.up_bias));
     add(prefix + "down", one_expert(experts.down), one_expert(experts.down_scale),
         one_expert(experts.down_bias));
     add(prefix + "activation", to_string(f.kind), f.alpha, f.up_bias, f.clamp, f.clamp_after,
         f.gate_cap, f.up_cap);
     add(prefix + "precise, weight_on_input", experts.precise, experts.weight_on_input);
     add(prefix + "identity_experts", experts.identity_experts);
+    add(prefix + "output_scale", experts.output_scale);
   }
 
   std::string text_;

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "core/argument.h"
 #include "core/fail.h"
 #include "core/layout.h"
 #include "cuda/pieces.h"
@@ -23,14 +24,19 @@ using distributed::Ticket;
 using distributed::Wire;
 using Runner = std::shared_ptr<const detail::Runner>;
 
-constexpr std::int32_t kNoRow = -1;
 // Slots are numbered in 32 bits, through all ranks.
 constexpr std::int64_t kMostTokens = 1 << 20;
 
 std::int64_t total(const Counts& counts) { return std::reduce(counts.begin(), counts.end()); }
 
-ExpertsSpec without_identities(ExpertsSpec experts) {
+// Without what the token's own rank does.
+ExpertsSpec for_single_slots(ExpertsSpec experts) {
+  // The sum that applies it starts from +0, and so could never give one device's -0.
+  if (experts.output_scale <= 0) {
+    fail("output_scale: expected one above 0 on the general path, got {}", experts.output_scale);
+  }
   experts.identity_experts = 0;
+  experts.output_scale = 1.0F;
   return experts;
 }
 
@@ -41,6 +47,21 @@ Tensor viewed(Tensor tensor, DType dtype, const Dims& shape, const Dims& strides
   tensor.strides = strides;
   return tensor;
 }
+
+// For each token, `width` rows to add up in order, each with a weight.
+struct Sums {
+  static constexpr std::int32_t kNoRow = -1;
+
+  void place(std::int64_t token, std::int64_t term, std::int64_t row, float weight) {
+    rows[token * width + term] = static_cast<std::int32_t>(row);
+    weights[token * width + term] = weight;
+  }
+
+  std::int64_t tokens;
+  std::int64_t width;
+  std::vector<std::int32_t> rows = std::vector<std::int32_t>(tokens * width, kNoRow);
+  std::vector<float> weights = std::vector<float>(tokens * width);
+};
 
 }  // namespace
 
@@ -57,7 +78,7 @@ struct CollectiveLayer::Parts {
   std::shared_ptr<Collectives> collectives;
   LayerSpec router_spec = distributed::as_router(shard, collectives->rank());
   Runner router = runner_for(router_spec, device());
-  Runner experts = runner_for(without_identities(shard.experts), device());
+  Runner experts = runner_for(for_single_slots(shard.experts), device());
   Runner shared = shard.shared ? runner_for(*shard.shared, device()) : nullptr;
   std::int32_t number = 0;
 };
@@ -88,7 +109,7 @@ class CollectiveLayer::Parts::Call {
     const Tensor terms = wire_.empty(parts_.slot_dtype(), slots + 2 * tokens_, hidden_);
     wire_.exchange(replies, slots_received_, terms, slots_sent_);
     if (tokens_ > 0) {
-      if (spec_.shared) run_shared(terms.slice(0, slots, slots + tokens_));
+      if (spec_.shared) run_shared(terms.slice(0, slots, slots + tokens_), extras);
       combine(terms, slots, out);
     }
     wire_.finish();
@@ -106,6 +127,7 @@ class CollectiveLayer::Parts::Call {
     ids_ = wire_.download<std::int32_t>(choice.ids);
     weights_ = wire_.download<float>(choice.weights);
 
+    skipped_ = extras.skip ? wire_.download<char>(*extras.skip) : std::vector<char>(tokens_);
     shared_weights_.assign(tokens_, 1.0F);
     if (!spec_.shared_gate) return;
     const Tensor gates = wire_.empty(DType::kF32, 1, tokens_);
@@ -211,44 +233,55 @@ class CollectiveLayer::Parts::Call {
     return outputs;
   }
 
-  void run_shared(const Tensor& outputs) {
+  void run_shared(const Tensor& outputs, const Extras& extras) {
     std::vector<float> weights(tokens_, 1.0F);
     if (spec_.shared && spec_.shared->weight_on_input) std::swap(weights, shared_weights_);
     const Choice choice = {wire_.upload(std::vector<std::int32_t>(tokens_)),
                            wire_.upload(weights, DType::kF32)};
-    parts_.shared->run_experts(x_, choice, outputs, stream_, {});
+    parts_.shared->run_experts(x_, choice, outputs, stream_, {.skip = extras.skip});
   }
 
   void combine(Tensor terms, std::int64_t slots, const Tensor& out) const {
+    const float scale = spec_.experts.output_scale;
+    const int shared_terms = spec_.shared ? 1 : 0;
+    if (spec_.experts.identity_experts > 0 || scale != 1) terms = with_inputs(terms, slots);
+    Sums sums = routed_sums(slots, spec_.routing.top_k + (scale == 1 ? shared_terms : 0));
+    if (scale != 1) {
+      // The routed sums take the place of the inputs, and are each one term of a second sum.
+      const std::int64_t first = slots + tokens_;
+      add_up(terms, sums, terms.slice(0, first, first + tokens_));
+      sums = {tokens_, 1 + shared_terms};
+      for (std::int64_t t = 0; t < tokens_; ++t) sums.place(t, 0, first + t, scale);
+    }
+    for (std::int64_t t = 0; spec_.shared && t < tokens_; ++t) {
+      if (skipped_[t] == 0) sums.place(t, sums.width - 1, slots + t, shared_weights_[t]);
+    }
+    add_up(terms, sums, out);
+  }
+
+  Sums routed_sums(std::int64_t slots, int width) const {
     const int top_k = spec_.routing.top_k;
-    const std::int64_t width = spec_.shared ? top_k + 1 : top_k;
-    std::vector<std::int32_t> rows(tokens_ * width, kNoRow);
-    std::vector<float> weights(rows.size());
-    const auto place = [&](std::int64_t token, std::int64_t choice, std::int64_t row,
-                           float weight) {
-      rows[token * width + choice] = static_cast<std::int32_t>(row);
-      weights[token * width + choice] = weight;
-    };
+    Sums sums = {tokens_, width};
     std::int64_t reply = 0;
     for (const Parcel& parcel : parcels_) {
       for (const std::int32_t slot : parcel.slots) {
-        place(slot / top_k, slot % top_k, reply++,
-              spec_.experts.weight_on_input ? 1.0F : weights_[slot]);
+        sums.place(slot / top_k, slot % top_k, reply++,
+                   spec_.experts.weight_on_input ? 1.0F : weights_[slot]);
       }
-    }
-    for (std::int64_t token = 0; spec_.shared && token < tokens_; ++token) {
-      place(token, top_k, slots + token, shared_weights_[token]);
     }
     for (std::int64_t slot = 0; slot < std::ssize(ids_); ++slot) {
       if (ids_[slot] < distributed::experts_with_weights(spec_)) continue;
-      place(slot / top_k, slot % top_k, slots + tokens_ + slot / top_k, weights_[slot]);
+      sums.place(slot / top_k, slot % top_k, slots + tokens_ + slot / top_k, weights_[slot]);
     }
-    if (spec_.experts.identity_experts > 0) terms = with_inputs(terms, slots);
+    return sums;
+  }
 
-    const Tensor values = gathered(terms, wire_.upload(rows));
+  void add_up(const Tensor& terms, const Sums& sums, const Tensor& out) const {
+    const std::int64_t width = sums.width;
+    const Tensor values = gathered(terms, wire_.upload(sums.rows));
+    const Tensor weights = wire_.upload(sums.weights, DType::kF32);
     reduce(viewed(values, values.dtype, {tokens_, width, hidden_}, {width * hidden_, hidden_, 1}),
-           viewed(wire_.upload(weights, DType::kF32), DType::kF32, {tokens_, width}, {width, 1}),
-           out, stream_);
+           viewed(weights, DType::kF32, {tokens_, width}, {width, 1}), out, stream_);
   }
 
   // In F32, since an identity expert's output is not rounded.
@@ -284,6 +317,7 @@ class CollectiveLayer::Parts::Call {
 
   std::vector<std::int32_t> ids_;
   std::vector<float> weights_;
+  std::vector<char> skipped_;
   std::vector<float> shared_weights_;
   std::vector<Parcel> parcels_;
   Counts tokens_sent_;
@@ -298,16 +332,14 @@ CollectiveLayer::CollectiveLayer(LayerSpec shard, std::shared_ptr<Collectives> c
                                  Stream stream) {
   const auto parts = std::make_shared<Parts>(Parts{std::move(shard), std::move(collectives)});
   parts_ = parts;
-  parts_->router->warm(DType::kBF16, spec().routing.top_k);
-  parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16, 1);
-  if (parts_->shared) parts_->shared->warm(DType::kBF16, 1);
-  if (parts_->is_on_gpu()) cuda::warm_pieces(parts_->device().index);
+  warm(DType::kBF16);
   parts->number = distributed::agree(spec(), "collectives", *parts_->collectives, stream);
 }
 
 void CollectiveLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,
                                  const Extras& extras) const {
   validate_layer_call(parts_->router_spec, x, out, extras);
+  distributed::require_no_scratch(extras);
   if (x.shape[0] > kMostTokens) {
     fail("x: expected at most {} tokens on a rank, got {}", kMostTokens, x.shape[0]);
   }
@@ -317,7 +349,16 @@ void CollectiveLayer::operator()(const Tensor& x, const Tensor& out, Stream stre
 void CollectiveLayer::route(const Tensor& x, const Choice& choice, Stream stream,
                             const Extras& extras) const {
   validate_router_call(parts_->router_spec, x, choice, extras);
+  distributed::require_no_scratch(extras);
   if (x.shape[0] > 0) parts_->router->run_router(x, choice, stream, extras);
+}
+
+void CollectiveLayer::warm(DType dtype) const {
+  Argument{"dtype", {.dtype = dtype}}.has_dtype(kFloatTypes);
+  parts_->router->warm(dtype, spec().routing.top_k);
+  parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16, 1);
+  if (parts_->shared) parts_->shared->warm(dtype, 1);
+  if (parts_->is_on_gpu()) cuda::warm_pieces(parts_->device().index);
 }
 
 void CollectiveLayer::check() const { Wire::require_in_step(*parts_->collectives); }

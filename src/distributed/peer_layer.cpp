@@ -24,6 +24,13 @@ void check_ranks(Rank rank) {
 
 Rank rank_of(const Peers& peers) { return {peers.rank, static_cast<int>(peers.buffers.size())}; }
 
+LayerSpec router_of(const LayerSpec& shard, Rank rank) {
+  if (!shard.has_router_weight()) {
+    fail("router_weight: expected one for the fast path, which takes no logits, got none");
+  }
+  return distributed::as_router(shard, rank);
+}
+
 int gpu_of(std::string_view name, const Tensor& tensor) {
   if (tensor.device.kind != DeviceKind::kCuda) {
     fail("{}: expected a tensor on a GPU for the fast path, got one on {}", name,
@@ -83,13 +90,13 @@ void check_fp8_rows(const Fp8Rows& rows, const Argument& like) {
 
 std::int64_t PeerLayer::buffer_bytes(const LayerSpec& shard, Rank rank, int max_tokens) {
   check_ranks(rank);
-  validate(distributed::as_router(shard, rank));
+  validate(router_of(shard, rank));
   return detail::PeerRunner::buffer_bytes(shard, rank, max_tokens);
 }
 
 PeerLayer::PeerLayer(LayerSpec shard, const Peers& peers)
     : shard_(std::move(shard)),
-      router_(distributed::as_router(shard_, rank_of(peers))),
+      router_(router_of(shard_, rank_of(peers))),
       runner_(make_runner(shard_, peers)) {
   warm(DType::kBF16);
 }
@@ -97,11 +104,13 @@ PeerLayer::PeerLayer(LayerSpec shard, const Peers& peers)
 void PeerLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,
                            const Extras& extras) const {
   validate_layer_call(router_.spec(), x, out, extras);
+  distributed::require_no_scratch(extras);
   runner_->run_layer(x, out, stream, extras);
 }
 
 void PeerLayer::route(const Tensor& x, const Choice& choice, Stream stream,
                       const Extras& extras) const {
+  distributed::require_no_scratch(extras);
   router_.route(x, choice, stream, extras);
 }
 

@@ -24,6 +24,9 @@ namespace distributed {
 ExpertRange own_experts(const LayerSpec& shard, Rank rank) {
   validate(shard.routing);
   validate(shard.experts);
+  if (shard.experts.expert_map) {
+    fail("expert_map: expected none for a layer on several ranks, whose places experts_of gives");
+  }
   const ExpertRange own = experts_of(rank, experts_with_weights(shard));
   if (shard.experts.num_experts() != own.count) {
     fail("gate_up: expected the {} of {} experts that rank {} of {} holds, got {}", own.count,
@@ -35,6 +38,10 @@ ExpertRange own_experts(const LayerSpec& shard, Rank rank) {
 LayerSpec as_router(LayerSpec shard, Rank rank) {
   shard.experts.identity_experts = shard.routing.num_experts - own_experts(shard, rank).count;
   return shard;
+}
+
+void require_no_scratch(const Extras& extras) {
+  if (!extras.scratch.empty()) fail("scratch: expected none for a layer on several ranks");
 }
 
 }  // namespace distributed

@@ -16,4 +16,6 @@ ExpertRange own_experts(const LayerSpec& shard, Rank rank);
 // experts stand in it as identity experts, so it must not be run.
 LayerSpec as_router(LayerSpec shard, Rank rank);
 
+void require_no_scratch(const Extras& extras);
+
 }  // namespace moefuse::distributed

@@ -86,10 +86,17 @@ class CollectivesTest : public BackendTest {
   }
 
   // Rank r has 37 r tokens, so the first has none.
-  static void expect_same_bits(const LayerSpec& on_host, int ranks, DType dtype) {
+  static void expect_same_bits(const LayerSpec& on_host, int ranks, DType dtype,
+                               bool skips = false) {
     const LayerSpec whole = on_host.to(backend().device);
     const Tensor x = random_input(37 * ranks, kSpreadHidden, dtype).to(backend().device);
-    const Tensor expected = run(Layer(whole), x);
+    Extras extras;
+    if (skips) extras.skip = skip_every_third_row(x);
+    if (!whole.has_router_weight()) {
+      extras.logits = random_input(x.shape[0], whole.routing.num_experts, dtype).to(x.device);
+    }
+    const Tensor expected = poisoned(dtype, x.shape, x.device);
+    Layer{whole}(x, expected, {}, extras);
     on_ranks(ranks, [&](const std::shared_ptr<Collectives>& collectives) {
       const Rank rank = collectives->rank();
       const CollectiveLayer layer(shard_of(whole, rank), collectives);
@@ -97,7 +104,10 @@ class CollectivesTest : public BackendTest {
         return rows.slice(0, rank.index, 38 * rank.index);
       };
       const Tensor out = poisoned(dtype, own(x).shape, x.device);
-      layer(own(x), out);
+      Extras own_extras;
+      if (extras.logits) own_extras.logits = own(*extras.logits);
+      if (extras.skip) own_extras.skip = own(*extras.skip);
+      layer(own(x), out, {}, own_extras);
       EXPECT_TRUE(same_bits(out, own(expected))) << "rank " << rank.index << " of " << ranks;
     });
   }
@@ -110,6 +120,42 @@ TEST_P(CollectivesTest, GiveTheBitsOfOneDevice) {
 
 TEST_P(CollectivesTest, GiveTheBitsOfOneDeviceWithEveryOption) {
   expect_same_bits(unusual_layer(), 4, DType::kF32);
+}
+
+TEST_P(CollectivesTest, GiveTheBitsOfOneDeviceWithLogitsAScaleAndSkippedRows) {
+  LayerSpec spec = scaled_layer();
+  spec.router_weight = {};
+  expect_same_bits(spec, 3, DType::kF32, /*skips=*/true);
+  spec = unusual_layer();
+  expect_same_bits(spec, 2, DType::kF32, /*skips=*/true);
+  spec.experts.output_scale = 0.3F;
+  expect_same_bits(spec, 2, DType::kF32, /*skips=*/true);
+}
+
+TEST(Shards, WhatIsNotImplementedIsRefusedByName) {
+  const auto names = [](const char* name) {
+    return ThrowsMessage<ArgumentError>(testing::StartsWith(name));
+  };
+  Board board(1);
+  const auto collectives = std::make_shared<ThreadCollectives>(board, Rank{}, Device::cpu());
+  LayerSpec spec = plain_layer();
+  const Tensor x = random_input(1, kSpreadHidden, DType::kBF16);
+  std::array<std::byte, 256> scratch{};
+  EXPECT_THAT([&] { CollectiveLayer(spec, collectives)(x, x, {}, {.scratch = scratch}); },
+              names("scratch"));
+  spec.experts.output_scale = -1;
+  EXPECT_THAT([&] { CollectiveLayer(spec, collectives); }, names("output_scale"));
+  spec.shared.reset();
+  spec.experts.output_scale = 1;
+  spec.experts.expert_map = zeros(DType::kI32, {spec.routing.num_experts});
+  EXPECT_THAT([&] { CollectiveLayer(spec, collectives); }, names("expert_map"));
+  EXPECT_THAT([&] { PeerLayer::buffer_bytes(spec, {}, 8); }, names("expert_map"));
+  EXPECT_THAT([&] { PeerExperts::buffer_bytes(spec.experts, spec.routing, {}, 8); },
+              names("expert_map"));
+  spec.experts.expert_map.reset();
+  spec.router_weight = {};
+  EXPECT_THAT([&] { PeerLayer::buffer_bytes(spec, {}, 8); }, names("router_weight"));
+  EXPECT_THAT([&] { PeerLayer(spec, {.buffers = {nullptr}}); }, names("router_weight"));
 }
 
 TEST_P(CollectivesTest, SendATokenOnceToARankInItsNarrowestForm) {

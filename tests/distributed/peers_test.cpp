@@ -123,6 +123,25 @@ TEST_P(PeersTest, LayersShareABufferAndGiveTheBitsOfOneDevice) {
   expect_same_bits({plain_layer(), unusual_layer()}, 2, 12);
 }
 
+TEST_P(PeersTest, LayersWithAScaleSkipRowsAsOneDeviceDoes) {
+  const LayerSpec whole = scaled_layer().to(kGpu);
+  const Tensor x = input(40);
+  const Tensor skip = skip_every_third_row(x);
+  const Tensor expected = output(40);
+  Layer{whole}(x, expected, {}, {.skip = skip});
+
+  const VirtualRanks ranks = ranks_for(whole, 2);
+  const std::vector<PeerLayer> layers = ranks.layers(whole);
+  const Tensor out = output(40);
+  synchronize(kGpu);
+  for (const int rank : {0, 1}) {
+    const auto own = [&](const Tensor& all) { return all.slice(0, 20 * rank, 20 * rank + 20); };
+    layers[rank](own(x), own(out), ranks.stream(rank), {.skip = own(skip)});
+  }
+  ranks.wait();
+  EXPECT_TRUE(same_bits(out, expected));
+}
+
 TEST_P(PeersTest, GraphsFollowTheirInputs) {
   const LayerSpec whole = plain_layer().to(kGpu);
   const VirtualRanks ranks = ranks_for(whole, 2);

@@ -1,5 +1,7 @@
 #include "distributed/shards.h"
 
+#include <utility>
+
 #include "support/specs.h"
 #include "support/tensors.h"
 
@@ -18,8 +20,8 @@ void keep_experts(ExpertsSpec& experts, ExpertRange range) {
   };
   keep(experts.gate_up);
   keep(experts.down);
-  for (auto* tensor :
-       {&experts.gate_up_scale, &experts.down_scale, &experts.gate_up_bias, &experts.down_bias}) {
+  for (auto* tensor : {&experts.gate_up_scale, &experts.down_scale, &experts.gate_up_bias,
+                       &experts.down_bias, &experts.up, &experts.up_scale, &experts.up_bias}) {
     if (*tensor) keep(**tensor);
   }
 }
@@ -37,6 +39,29 @@ LayerSpec unusual_layer() {
   spec.experts.weight_on_input = spec.shared.value().weight_on_input = true;
   spec.shared_gate = random_normal(DType::kBF16, {1, kSpreadHidden}, 1, 0.05);
   return spec;
+}
+
+LayerSpec scaled_layer() {
+  LayerSpec spec = plain_layer();
+  ExpertsSpec& experts = spec.experts;
+  const auto second_half = [](Tensor& both) {
+    const std::int64_t rows = both.shape[1] / 2;
+    return std::exchange(both, both.slice(1, 0, rows)).slice(1, rows, 2 * rows);
+  };
+  experts.up = second_half(experts.gate_up);
+  experts.up_scale = second_half(experts.gate_up_scale.value());
+  experts.output_scale = 1.7F;
+  spec.shared_gate = random_normal(DType::kBF16, {1, kSpreadHidden}, 1, 0.05);
+  return spec;
+}
+
+Tensor skip_every_third_row(const Tensor& x) {
+  Tensor skip = Tensor::empty(DType::kBool, {x.shape[0]});
+  for (std::int64_t row = 0; row < x.shape[0]; ++row) {
+    static_cast<bool*>(skip.data)[row] = row % 3 == 0;
+    if (row % 3 == 0) copy(poisoned(x.dtype, {x.shape[1]}, x.device), x[row]);
+  }
+  return skip.to(x.device);
 }
 
 LayerSpec shard_of(LayerSpec whole, Rank rank) {

@@ -84,6 +84,25 @@ def every_token_to_one_rank(group, rank):
     assert counts.tolist() == [0] * (EXPERTS - 1) + [40]
 
 
+def logits_a_scale_and_skipped_rows(group, rank):
+    def make(group=None, **options):
+        own = moefuse.experts_of(group, EXPERTS) if group else range(EXPERTS)
+        gate, up = randn(2, EXPERTS, WIDTH, H, seed=1)[:, own] / 16
+        down = randn(EXPERTS, H, WIDTH, seed=2)[own]
+        experts = moefuse.Experts(gate, down, up=up, **{"output_scale": 1.7} | options)
+        return moefuse.Layer(None, ROUTING, experts, group=group)
+
+    x, skip = tokens(9, seed=rank, dtype=torch.float32), torch.arange(9) % 3 == 0
+    x[skip] = torch.nan
+    layer, extras = make(group), {"logits": randn(9, EXPERTS, seed=rank), "skip": skip}
+    layer.warm("float32")
+    assert torch.equal(layer(x, **extras), make()(x, **extras))
+    with pytest.raises(ValueError, match="'output_scale: 1' on rank 0 and 'output_scale: 2'"):
+        make(group, output_scale=1.0 + rank)
+    with pytest.raises(ValueError, match="expert_map: expected none"):
+        make(group, expert_map=torch.zeros(EXPERTS, dtype=torch.int32))
+
+
 def disagreements_are_errors_on_every_rank(group, rank):
     scaled = moefuse.Routing(EXPERTS, TOP_K, score="sigmoid", normalize=True, scale=2.5)
     with pytest.raises(ValueError, match=r"'scale: 1' on rank 0 and 'scale: 2\.5' on rank 1"):
@@ -120,6 +139,7 @@ def test_ranks_give_the_bits_of_one_device_until_one_is_killed(tmp_path, ranks):
     scenarios = [
         uneven_and_idle_ranks,
         every_token_to_one_rank,
+        logits_a_scale_and_skipped_rows,
         disagreements_are_errors_on_every_rank,
         the_last_rank_is_killed_within_a_call,
     ]
