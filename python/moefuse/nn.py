@@ -7,16 +7,24 @@ from typing import Any
 import torch
 import tvm_ffi
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from moefuse._frameworks import framework_of
 from moefuse._layer import Layer
 from moefuse._tensors import borrow
 from moefuse._torch import ExpertsOptions, describe, moe, output
-from moefuse._torch.spec import OF_EXPERTS, OF_ROUTER, SHARED
+from moefuse._torch.spec import OF_EXPERTS, OF_ROUTER, SHARED, parse
 from moefuse._torch.weights import is_frozen
 
 __all__ = ["MoE"]
 
+_OF_LAYER = (*OF_ROUTER, "shared_gate")
+_OF_EXPERTS = (*OF_EXPERTS, "expert_map")
+# The operator's name for each attribute.
+_NAMES = {
+    name.replace(".", "_"): name
+    for name in (*_OF_LAYER, *_OF_EXPERTS, *(SHARED + name for name in OF_EXPERTS))
+}
 # A call's inputs with a row for each token, and those with an entry.
 _ROWS = ("logits", "router_input", "replay")
 _ENTRIES = ("token_ids", "bias_rows", "skip")
@@ -37,26 +45,33 @@ class MoE(torch.nn.Module):
         if layer._has_group:
             raise ValueError("layer: expected one that holds all its experts, got one with a group")
         arguments = layer._arguments
-        tensors = {name: arguments.get(name) for name in (*OF_ROUTER, "shared_gate")}
+        stored = {name: arguments.get(name) for name in _OF_LAYER}
         options = []
         for prefix, experts in (("", arguments["experts"]), (SHARED, arguments["shared"])):
             if experts is not None:
                 given = experts._arguments
-                tensors |= {prefix + name: given.get(name) for name in (*OF_EXPERTS, "expert_map")}
+                stored |= {prefix + name: given.get(name) for name in _OF_EXPERTS}
                 names = {field.name for field in fields(ExpertsOptions)} & given.keys()
                 options.append(ExpertsOptions(**{name: given[name] for name in names}))
-        tensors = {name: _shared_with(name, t) for name, t in tensors.items() if t is not None}
+        tensors = {name: _shared_with(name, t) for name, t in stored.items() if t is not None}
 
-        self.routing = arguments["routing"]
         self._has_own_input = arguments["router_has_own_input"]
-        self._spec = describe(self.routing, *options)
-        # Each tensor's attribute, by the operator's name for it.
-        self._attributes = {name: name.replace(".", "_") for name in tensors}
+        self._spec = describe(arguments["routing"], *options)
+        # The attribute of each tensor that the module has, by the operator's name for it.
+        self._attributes: dict[str, str] = {}
         quantised = [name for name in tensors if name not in OF_ROUTER and is_frozen(name, tensors)]
-        self._quantised = [self._attributes[name] for name in quantised]
+        self._quantised = [name.replace(".", "_") for name in quantised]
         for name, tensor in tensors.items():
             is_trained = tensor.is_floating_point() and name not in quantised
-            self.register_parameter(self._attributes[name], torch.nn.Parameter(tensor, is_trained))
+            setattr(self, name.replace(".", "_"), torch.nn.Parameter(tensor, is_trained))
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        """A bias, say, may be added later, or taken away with None."""
+        super().__setattr__(attribute, value)
+        if attribute in _NAMES and value is None:
+            self._attributes.pop(_NAMES[attribute], None)
+        elif attribute in _NAMES:
+            self._attributes[_NAMES[attribute]] = attribute
 
     def forward(
         self,
@@ -103,7 +118,7 @@ class MoE(torch.nn.Module):
         return (y, ids, weights) if return_routing else y
 
     def extra_repr(self) -> str:
-        return f"num_experts={self.routing.num_experts}, top_k={self.routing.top_k}"
+        return str(parse(self._spec).routing)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """`Module.to(dtype)` would cast FP8 codes and their scales too. They only change device."""
@@ -114,14 +129,14 @@ class MoE(torch.nn.Module):
             is_cast = id(tensor) in quantised and result.dtype != tensor.dtype
             return tensor.to(result.device) if is_cast else result
 
-        super()._apply(convert, recurse)
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         return self
 
 
 def _shared_with(name: str, tensor: Any) -> Tensor:
     if isinstance(tensor, Tensor):
         return tensor.detach()
-    shared: Tensor = torch.from_dlpack(borrow(name, tensor))
+    shared: Tensor = from_dlpack(borrow(name, tensor))
     # An optimiser would write to it. What `from_pretrained` has loaded is the library's own.
     is_writable = isinstance(tensor, tvm_ffi.Tensor) or framework_of(tensor, name).can_write(tensor)
     return shared if is_writable else shared.clone()

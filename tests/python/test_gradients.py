@@ -34,14 +34,14 @@ def gradients_of(function, case, x, tensors):
     return gradients(loss_of(result.y, result.weights), x, tensors)
 
 
-def errors(case, x, tensors, decoded):
+def errors(case, x, tensors, decoded, function=moe):
     """Of the output, and of each gradient."""
 
     def widened(tensor):
         copy = tensor.detach().cpu()
         return copy.double().requires_grad_() if tensor.requires_grad else copy
 
-    result = moe(case.spec, x, tensors)
+    result = function(case.spec, x, tensors)
     exact_x = widened(x)
     exact = {name: widened(tensor) for name, tensor in tensors.items()} | decoded
     y, weights = in_float64(case, exact_x, exact, result.ids.cpu())
@@ -183,10 +183,13 @@ def test_autocast_around_the_backward_pass_changes_nothing(device):
 
 
 @needs_gpu
-def test_float32_weights_train_on_a_gpu_under_autocast():
+@pytest.mark.parametrize(
+    "function", [moe, torch.compile(moe, backend="aot_eager")], ids=["eager", "traced"]
+)
+def test_float32_weights_train_on_a_gpu_under_autocast(function):
     case = CASES["a shared expert apart"]
     with torch.autocast("cuda"):
-        forward, backward = errors(case, *leaves(case, "cuda", torch.float32))
+        forward, backward = errors(case, *leaves(case, "cuda", torch.float32), function)
     assert max(forward, *backward.values()) < 2e-2
 
 

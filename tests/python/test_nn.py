@@ -154,6 +154,17 @@ def test_a_call_reads_the_weights_that_the_module_has_now(moe, change):
     assert all(parameter.grad.any() for parameter in moe.parameters())
 
 
+def test_a_tensor_may_be_added_or_taken_away(moe):
+    moe.down_bias, moe.shared_down_bias = torch.nn.Parameter(randn(E, H)), None
+    assert torch.equal(moe(X), expected(down_bias=randn(E, H), **{"shared.down_bias": None}))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_function_transforms_raise(moe, transform):
+    with pytest.raises(RuntimeError):
+        transform(lambda x: moe(x).sum())(X)
+
+
 def test_a_functional_call_reads_the_weights_that_it_is_given(moe):
     changed = {"down": TENSORS["down"] * 2}
     assert torch.equal(torch.func.functional_call(moe, changed, X), expected(**changed))

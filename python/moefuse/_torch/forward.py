@@ -68,7 +68,7 @@ def run_moe(
     x = _with_rows(x)
     inputs: dict[str, Any] = {name: _with_rows(tensors[place]) for place, name in form.inputs}
     if form.has_choice:
-        y = _run_experts(*layer, x, form.by_name(tensors) | inputs)
+        y = _run_experts(layer[0], layer[1], x, form.by_name(tensors) | inputs)
         return [y, _count_slots(x, form, tensors)] if count else [y]
     if not (inputs or record or count):
         return [layer(x)]
@@ -197,7 +197,7 @@ def _make_layer(
     spec, shared = form.spec, None
     if form.has_experts:
         routed = _make_experts(tensors, spec.experts, "")
-        shared = spec.shared and _make_experts(tensors, spec.shared, SHARED)
+        shared = _make_experts(tensors, spec.shared, SHARED) if spec.shared else None
     else:
         assert spec.routing is not None
         routed = _idle_experts(x, spec.routing.num_experts)

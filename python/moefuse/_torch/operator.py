@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from moefuse._torch import private
 from moefuse._torch.registration import MOE, ROUTE
@@ -29,7 +30,7 @@ def output(spec: str, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
     """
     # A backward pass that finds no record has to route again. `torch.jit.trace` wants the same
     # graph with and without gradients.
-    record = (torch.is_grad_enabled() or torch.jit.is_tracing()) and "ids" not in tensors
+    record = (torch.is_grad_enabled() or is_tracing()) and "ids" not in tensors
     return _call(MOE, spec, x, tensors, record, False)[0]
 
 
@@ -53,10 +54,7 @@ def _call(
     # PyTorch takes the tangent of an operator's output to be zero, and says nothing.
     if private.may_have_tangents() and any(unpack_dual(t)[1] is not None for t in (x, *values)):
         raise RuntimeError("moefuse has no forward-mode derivatives")
-    outputs: list[Tensor]
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        outputs = operator(x, values, " ".join(tensors), spec, *flags)
-    else:
-        with private.below_autograd():
-            outputs = operator(x, values, " ".join(tensors), spec, *flags)
-    return outputs
+        return list(operator(x, values, " ".join(tensors), spec, *flags))
+    with private.below_autograd():
+        return list(operator(x, values, " ".join(tensors), spec, *flags))

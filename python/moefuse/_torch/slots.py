@@ -11,6 +11,8 @@ from torch.nn import functional
 
 # The narrowest BF16 matrix whose rows start on multiples of 16 bytes.
 _NARROWEST = 8
+# Of PyTorch's kernel.
+_MOST_GROUPS = 1023
 
 
 class SlotsByExpert:
@@ -52,7 +54,7 @@ class SlotsByExpert:
         # If any slot is dead then the last row is, and it stands in for them all as zeros.
         rows[-1:].masked_fill_(~self._is_live.all(), 0)
         sources = self._rows.masked_fill(~self._is_live, rows.shape[0] - 1)
-        return rows.index_select(0, sources.flatten()).unflatten(0, self._shape).sum(1)
+        return rows.index_select(0, sources.flatten()).view(*self._shape, rows.shape[1]).sum(1)
 
     def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Each row of [S, K] times its expert's matrix of [E, K, N]."""
@@ -91,7 +93,7 @@ class EveryToken:
 @torch.library.custom_op("moefuse::grouped_product", mutates_args=())
 def _grouped_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """`torch.nn.functional.grouped_mm`, for any device, dtype and alignment."""
-    if a.is_cuda and a.numel() and hasattr(functional, "grouped_mm"):
+    if a.is_cuda and a.numel() and len(ends) <= _MOST_GROUPS and hasattr(functional, "grouped_mm"):
         return functional.grouped_mm(a, b, offs=ends)
     product = _empty_product(a, b, ends)
     bounds = [0, *ends.tolist()]
