@@ -15,6 +15,8 @@ import moefuse
 from moefuse.nn import MoE
 from operator_cases import CASES, ROUTING, E, H, K, T, error, in_float64, make
 from small_layer import make_layer, make_weights, randn, to_numpy, tokens
+from small_models import last_block, probe_inputs
+from test_published_formats import FORMATS, publish
 
 CASE = CASES["skipped rows"]
 X, TENSORS, _ = make(CASE)
@@ -235,6 +237,18 @@ def test_a_layer_from_a_checkpoint_trains_and_leaves_the_file_alone(tmp_path):
     assert error(moe(x), block(x)) < 1e-5
     assert torch.equal(layer(x), moe(x))
     assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_gradients_pass_through_each_published_format(tmp_path, format):
+    block = last_block(publish(tmp_path, format))[0]
+    layer = moefuse.Layer.from_pretrained(tmp_path, layer=1)
+    x = probe_inputs()[0]
+    with torch.no_grad():
+        assert torch.equal(MoE(layer)(x), layer(x))
+    x.requires_grad_()
+    outputs = MoE(layer)(x), block(x)
+    assert error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs)) < 1e-4
 
 
 def train_a_shard(rank, ranks, folder):
