@@ -124,9 +124,14 @@ TEST(ValidateExperts, Shapes) {
   EXPECT_EQ(
       experts([](auto& s) { s.gate_up.shape[1] = 321; }),
       "gate_up: expected shape [E, 2I, H], with as many up rows as gate rows, got [8, 321, 288]");
-  EXPECT_EQ(experts([](auto& s) { s.gate_up.shape[1] = 96; }),
+  EXPECT_EQ(experts([](auto& s) { s.gate_up.shape[1] = 80; }),
+            "gate_up: expected I to be a multiple of 16 from 16 to 1048576, got 40 in shape [8, "
+            "80, 288]");
+  EXPECT_EQ(experts([](auto& s) {
+              s.gate_up = shaped(kI4x2, {8, 96, 144});
+            }),
             "gate_up: expected I to be a multiple of 32 from 32 to 1048576, got 48 in shape [8, "
-            "96, 288]");
+            "96, 144]");
   EXPECT_EQ(
       experts([](auto& s) { s.gate_up.shape[2] = 0; }),
       "gate_up: expected H to be a multiple of 32 from 32 to 1048576, got 0 in shape [8, 320, 0]");
@@ -156,8 +161,9 @@ TEST(ValidateExperts, DTypesAndScales) {
             "gate_up_scale: expected none with float16 weights, got shape [8, 4, 3]");
   EXPECT_EQ(
       experts([](auto& s) { s.down_scale.reset(); }),
-      "down_scale: expected shape [E, ceil(H/R), ceil(I/C)] with R = 1, 32, 128 or all rows and C "
-      "= 32, 128 or all columns, for float8_e4m3fn weights of shape [8, 288, 160], got none");
+      "down_scale: expected shape [E, ceil(H/R), ceil(I/C)] with R = 1, 32, 64, 128 or all rows "
+      "and C "
+      "= 32, 64, 128 or all columns, for float8_e4m3fn weights of shape [8, 288, 160], got none");
   EXPECT_EQ(experts([](auto& s) { s.down_scale->dtype = kI32; }),
             "down_scale: expected dtype float32, float16, bfloat16 or float8_e8m0fnu, got int32");
 }
@@ -169,11 +175,12 @@ TEST(ValidateExperts, ScalesFitABlock) {
     spec.interleaved = interleaved;
     return refusal([&] { validate(spec); });
   };
-  for (const Dims& shape : {Dims{8, 10, 9}, {8, 320, 9}, {8, 320, 1}, {8, 2, 1}, {8, 1, 1}}) {
+  for (const Dims& shape :
+       {Dims{8, 10, 9}, {8, 6, 5}, {8, 320, 9}, {8, 320, 1}, {8, 2, 1}, {8, 1, 1}}) {
     EXPECT_EQ(check(shape), kAccepted);
   }
-  // Blocks that straddle gate and up, blocks of 64, groups of 16, and other experts or axes.
-  for (const Dims& shape : {Dims{8, 3, 3}, {8, 6, 5}, {8, 320, 18}, {8, 0, 0}, {7, 4, 3}, {8, 1}}) {
+  // Blocks that straddle gate and up, blocks of 48, groups of 16, and other experts or axes.
+  for (const Dims& shape : {Dims{8, 3, 3}, {8, 8, 6}, {8, 320, 18}, {8, 0, 0}, {7, 4, 3}, {8, 1}}) {
     EXPECT_THAT(check(shape), StartsWith("gate_up_scale: expected shape [E, 2 ceil(I/R)"));
   }
   EXPECT_EQ(check({8, 320, 9}, true), kAccepted);

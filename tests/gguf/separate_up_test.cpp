@@ -59,15 +59,19 @@ TEST(SeparateUp, RefusesWhatDoesNotFit) {
             "up_bias: expected shape [E, I] = [4, 96], got [4, 64]");
   EXPECT_EQ(reason([](ExpertsSpec& s) { s.interleaved = true; }),
             "up: expected none with interleaved rows");
-  EXPECT_EQ(reason([](ExpertsSpec& s) { s.gate_up.dtype = s.down.dtype = DType::kF8E4M3; }),
-            "up: expected float8_e4m3fn up rows in gate_up, right after each expert's gate rows");
+  EXPECT_EQ(reason([](ExpertsSpec& s) { s.up_scale = s.up; }),
+            "up_scale: expected none with bfloat16 weights");
   EXPECT_EQ(reason([](ExpertsSpec& s) {
               s.activation = Activation::named("relu2");
               s.up.reset();
             }),
             "up_bias: expected up to go with it, got none");
-  EXPECT_EQ(cuda::why_unsupported(whole),
-            "up apart from gate_up: not implemented on the GPU, only on the CPU");
+  EXPECT_EQ(cuda::why_unsupported(whole), std::nullopt);
+  LayerSpec mixed = whole;
+  mixed.experts.up = Tensor::empty(DType::kBF16, {4, 64, 96}).transposed();
+  EXPECT_EQ(
+      cuda::why_unsupported(mixed),
+      "up and a gate of which only one is transposed: not implemented on the GPU, only on the CPU");
 }
 
 }  // namespace
