@@ -12,7 +12,8 @@ from transformers.integrations import finegrained_fp8
 import moefuse
 from float64 import worst_error
 from small_models import HIDDEN, block_output, build, last_block, probe_inputs
-from test_patch import assert_same_logits, storages_of
+from test_patch import storages_of
+from twins import FRONTS, assert_same_logits
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "nemotron_h", "gemma4_text"])
@@ -106,3 +107,33 @@ def test_an_fp8_block_is_patched(fp8_model):
     expected = block_output(block, *probe_inputs()).double()
     assert [outcome.replaced for outcome in moefuse.patch(fp8_model).blocks] == ["block"]
     assert worst_error(block_output(block, *probe_inputs()), expected) < 1e-4
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_mxfp8_scales_are_exponents(monkeypatch, device, front):
+    def decoded(codes, exponents):
+        return codes.float() * torch.exp2(exponents.float() - 127).repeat_interleave(32, -1)
+
+    def linear(x, weight, scales, *_, **__):
+        return (x.float() @ decoded(weight, scales).T).to(x.dtype)
+
+    monkeypatch.setattr(finegrained_fp8, "fp8_linear", linear)
+    model = build("deepseek_v3", torch.bfloat16, moe_intermediate_size=HIDDEN)
+    reference = last_block(copy.deepcopy(model).float())[0]
+    config = transformers.FineGrainedFP8Config(weight_block_size=(1, 32))
+    left = ["lm_head", "model.layers.0", "model.layers.1.self_attn"]
+    finegrained_fp8.replace_with_fp8_linear(model, left, config, True)
+    block = last_block(model.eval())[0]
+    for name, weight in reference.named_parameters():
+        if "experts" in name:
+            codes = torch.randn(weight.shape).to(torch.float8_e4m3fn)
+            exponents = torch.randint(122, 126, weight[..., ::32].shape, dtype=torch.uint8)
+            weight.data = decoded(codes, exponents)
+            owner, _, attribute = name.rpartition(".")
+            for key, tensor in ((attribute, codes), (f"{attribute}_scale_inv", exponents)):
+                setattr(block.get_submodule(owner), key, torch.nn.Parameter(tensor, False))
+
+    FRONTS[front](model.to(device))
+    x, token_ids = probe_inputs(torch.bfloat16)
+    expected = block_output(reference, x.float(), token_ids).double()
+    assert worst_error(block_output(block, x.to(device), token_ids), expected) < 1e-2

@@ -26,7 +26,10 @@ def test_public_names():
         "experts_of",
         "fusion_counts",
         "patch",
+        "record_routing",
+        "replay_routing",
         "route",
+        "unpatch",
     ]
     assert sorted(moefuse.__all__) == names
     assert all(callable(getattr(moefuse, name)) for name in moefuse.__all__)

@@ -1,7 +1,6 @@
 """What `moefuse.patch` promises beyond each family's output."""
 
 import copy
-import gc
 import io
 
 import pytest
@@ -21,22 +20,15 @@ from small_models import (
     last_block,
     probe_inputs,
 )
-
-TOKENS = probe_inputs()[1][:1, :8]
-
-
-def patched(name, dtype=torch.float32, **options):
-    """A patched model, and a copy that is not."""
-    model = build(name, dtype, **options)
-    original = copy.deepcopy(model)
-    assert all(block.replaced for block in moefuse.patch(model).blocks)
-    return model, original
-
-
-@torch.no_grad()
-def assert_same_logits(model, original, bound=1e-3):
-    expected = original(TOKENS, use_cache=False).logits.double()
-    assert worst_error(model(TOKENS, use_cache=False).logits, expected) < bound
+from twins import (
+    TOKENS,
+    assert_same_gradients,
+    assert_same_logits,
+    gradients_of,
+    logits_of,
+    operator_calls,
+    patched,
+)
 
 
 def storages_of(module):
@@ -74,7 +66,9 @@ def test_neither_the_router_nor_the_experts_run_in_pytorch():
     model, original = patched("deepseek_v3")
     for child in ("gate", "experts", "shared_experts"):
         getattr(last_block(model)[0], child).forward = None
-    assert_same_logits(model, original)
+    with operator_calls() as calls:
+        assert_same_logits(model, original)
+    assert calls == ["moe"]
 
 
 def test_patching_twice_changes_nothing():
@@ -207,12 +201,8 @@ def test_new_weights_take_effect(name, assign):
 def test_no_weights_are_held_twice():
     model = build("deepseek_v3")
     block = last_block(model)[0]
-    before = storages_of(block)
     moefuse.patch(model)
     block_output(block, *probe_inputs())
-    # The shared expert's gate and up have moved into one buffer.
-    assert sum(storage.expired() for storage in before) == 2
-
     before = storages_of(block)
     model.to(torch.bfloat16)
     assert all(storage.expired() for storage in before)
@@ -220,7 +210,6 @@ def test_no_weights_are_held_twice():
     block_output(block, *probe_inputs(torch.bfloat16))
     before = storages_of(block)
     del model, block
-    gc.collect()
     assert all(storage.expired() for storage in before)
 
 
@@ -245,19 +234,43 @@ def test_what_the_gpu_refuses_stays_with_transformers():
         torch.testing.assert_close(block(x), reference(x))
 
 
-def test_gradients_are_refused():
-    model, original = patched("mixtral")
-    logits = model(TOKENS).logits
-    assert worst_error(logits, original(TOKENS).logits.double()) < 1e-3
-    with pytest.raises(RuntimeError, match="no backward pass, but a gradient was asked for"):
-        logits.sum().backward()
-    with pytest.raises(RuntimeError, match="no backward pass, but this call is in training mode"):
-        model.train()(TOKENS)
+def test_no_parameter_is_moved_or_replaced():
+    def places(model):
+        tensors = model.state_dict(keep_vars=True).items()
+        return [(n, id(t), t.data_ptr(), t.untyped_storage().nbytes()) for n, t in tensors]
 
-    # Here the block's own weights are all that could have a gradient.
-    block = last_block(model.eval())[0]
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        block(probe_inputs()[0]).sum().backward()
+    model = build("qwen2_moe")
+    before, modules = places(model), list(model.named_modules())
+    moefuse.patch(model)
+    logits_of(model)
+    assert places(model) == before
+    assert list(model.named_modules()) == modules
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss", "gemma4_text"])
+def test_unpatch_leaves_no_trace(name):
+    model, original = patched(name)
+    logits_of(model)
+    moefuse.unpatch(model)
+    for ours, theirs in zip(model.modules(), original.modules(), strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
+    assert torch.equal(logits_of(model), logits_of(original))
+
+
+def test_an_argument_that_the_block_does_not_take_is_refused():
+    block = last_block(patched("qwen2_moe")[0])[0]
+    x, counts = probe_inputs()[0], torch.zeros(12, dtype=torch.int64)
+    with pytest.raises(TypeError, match="counts"):
+        block(x, counts=counts)
+    with pytest.raises(TypeError, match="positional"):
+        block(x, counts)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])
+@torch.no_grad()
+def test_a_block_that_returns_a_pair_fills_both(name):
+    ours, theirs = (last_block(model)[0](probe_inputs()[0]) for model in patched(name))
+    torch.testing.assert_close(ours[1], theirs[1])
 
 
 @pytest.mark.parametrize(
@@ -269,8 +282,8 @@ def test_compiles_as_one_graph(name):
     model, original = patched(name)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_same_logits(compiled, original)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        compiled(TOKENS, use_cache=False).logits.sum().backward()
+    ours = {key.removeprefix("_orig_mod."): value for key, value in gradients_of(compiled).items()}
+    assert_same_gradients(ours, gradients_of(original))
 
 
 @pytest.mark.parametrize("name", ["qwen2_moe", "nemotron_h:latent"])

@@ -16,7 +16,8 @@ from transformers.integrations import hub_kernels, mxfp4
 import moefuse
 from float64 import worst_error
 from small_models import block_output, blocks_of, build, last_block, probe_inputs
-from test_patch import TOKENS, assert_left_alone
+from test_patch import assert_left_alone
+from twins import TOKENS
 
 NAMES = ("gate_up_proj", "down_proj")
 
@@ -92,3 +93,24 @@ def test_a_layout_that_is_misread_leaves_the_block_as_it_was(models):
     assert_left_alone(models[0], "output differs")
     assert experts.down_proj.storage is storage
     assert not list(experts.buffers())
+
+
+def test_unpatch_refuses_it_by_name_and_changes_nothing(models):
+    model = models[0]
+    moefuse.patch(model)
+    kinds = [type(module) for module in model.modules()]
+    with pytest.raises(ValueError, match=r"model.layers.0.mlp: .* Triton's layout"):
+        moefuse.unpatch(model)
+    assert [type(module) for module in model.modules()] == kinds
+
+
+def test_hooks_work_and_gradients_pass_through(models):
+    moefuse.patch(models[0])
+    gradients = []
+    for model in models:
+        block = last_block(model.float().requires_grad_(False))[0]
+        block.experts.register_forward_hook(lambda module, arguments, y: 2 * y)
+        x = probe_inputs()[0].requires_grad_()
+        block(x)[0].square().sum().backward()
+        gradients.append(x.grad)
+    assert worst_error(gradients[0], gradients[1].double()) < 1e-3

@@ -6,27 +6,38 @@ They are read as `save_pretrained` reads them, through `storage.layout.unswizzle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import torch
 
-from moefuse._plans import BlockPlan
+from moefuse._transformers.layout import Layout
 
 
 def holds(block: Any) -> bool:
     return hasattr(block.experts, "gate_up_proj_precision_config")
 
 
-def is_its_forward(forward: Any) -> bool:
-    """Transformers puts this function on each such block."""
+def has_its_forward(block: Any) -> bool:
+    """Transformers puts a function of its own on each such block."""
+    forward = vars(block).get("_old_forward", vars(block).get("forward"))
     return getattr(forward, "__module__", None) == "transformers.integrations.mxfp4"
 
 
-def plan_for(plan: BlockPlan) -> BlockPlan:
+def drop_forwards(block: Any) -> None:
+    """They expect Triton's layout. The block's class has a `forward` that does not."""
+    for module in (block, block.experts):
+        if "_old_forward" in vars(module):
+            module._old_forward = MethodType(type(module).forward, module)
+        else:
+            vars(module).pop("forward", None)
+
+
+def layout_for(layout: Layout) -> Layout:
     """Names the buffers that `as_buffers` adds."""
-    bank = plan.experts
+    bank = layout.experts
     return replace(
-        plan, experts=replace(bank, gate=f"{bank.gate}_codes", down=f"{bank.down}_codes")
+        layout, experts=replace(bank, gate=f"{bank.gate}_codes", down=f"{bank.down}_codes")
     )
 
 
@@ -54,7 +65,7 @@ def _unswizzled(name: str, tensor: Any) -> torch.Tensor:
     if not hasattr(getattr(tensor, "storage", None), "layout"):
         raise ValueError(f"{name}: expected a tensor of Triton's, got {type(tensor).__name__}")
     rows: torch.Tensor = tensor.storage.layout.unswizzle_data(tensor.storage.data).mT.contiguous()
-    # Transformers' other MXFP4 experts are int8, which is how `Weights` knows them.
+    # Transformers' other MXFP4 experts are int8, which is how `Bank` knows them.
     return rows.view(torch.int8 if name.endswith("_codes") else torch.uint8)
 
 
