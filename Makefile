@@ -59,9 +59,9 @@ test-full: sanitize test-llama test-emulated test-neon test-avx512
 # The GPU tests that are small enough to run on the host, with no GPU.
 EMULATOR := $(CURDIR)/build/tests/cuda/emulator
 test-emulated: build $(VENV)/.installed-test
-	cmake --build --preset dev --parallel $(JOBS) --target gpu_emulator
 	export LD_LIBRARY_PATH="$(EMULATOR)" MOEFUSE_NVRTC="$(EMULATOR)/libcuda.so.1" \
-	  MOEFUSE_CACHE_DIR="$(EMULATOR)/cache" MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" && \
+	  MOEFUSE_CACHE_DIR="$(EMULATOR)/cache" MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" \
+	  MOEFUSE_REQUIRE_GPU=1 && \
 	build/tests/numerics/numerics_tests --gtest_filter='GpuOptionsTest.*:GpuSplitTest.*' && \
 	build/tests/distributed/distributed_tests --gtest_filter='PeersTest.Layers*' && \
 	$(PYTHON) -m pytest -k cuda tests/cli/test_run_command.py tests/cli/test_layers_with_extras.py

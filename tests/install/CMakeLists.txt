@@ -12,5 +12,6 @@ add_test(NAME Install.Example
     --test-command layer)
 
 set_tests_properties(Install.Library PROPERTIES FIXTURES_SETUP installed)
-set_tests_properties(Install.Example PROPERTIES
+# An expression to pass by makes ctest ignore the exit status.
+set_tests_properties(Install.Example PROPERTIES FAIL_REGULAR_EXPRESSION "Test command failed"
   FIXTURES_REQUIRED installed PASS_REGULAR_EXPRESSION "y\\[0\\]\\[0\\] = 0\\.731")

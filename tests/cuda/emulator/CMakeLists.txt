@@ -1,6 +1,6 @@
-# A stand-in for libcuda.so.1 and NVRTC that runs the kernels on the host: `make test-emulated`.
+# A stand-in for libcuda.so.1 and NVRTC that runs the kernels on the host.
 find_package(Python REQUIRED COMPONENTS Interpreter)
-add_library(gpu_emulator SHARED EXCLUDE_FROM_ALL
+add_library(gpu_emulator SHARED
   driver.cpp
   interpreter.cpp
   machine.cpp
@@ -17,3 +17,24 @@ target_compile_options(gpu_emulator PRIVATE -fcf-protection=none)
 target_compile_definitions(gpu_emulator PRIVATE
   MOEFUSE_TRANSLATE="${Python_EXECUTABLE}","${CMAKE_CURRENT_SOURCE_DIR}/translate.py"
   MOEFUSE_OPTIONS="${CMAKE_CURRENT_BINARY_DIR}/kernels","${CMAKE_CXX_COMPILER}","${PROJECT_SOURCE_DIR}/src","${PROJECT_SOURCE_DIR}/tests")
+
+function(moefuse_emulate name program filter)
+  add_test(NAME Emulated.${name} COMMAND ${program} --gtest_filter=${filter})
+  set(folder ${CMAKE_CURRENT_BINARY_DIR})
+  set(variables LD_LIBRARY_PATH=${folder} MOEFUSE_NVRTC=${folder}/libcuda.so.1
+                MOEFUSE_CACHE_DIR=${folder}/cache MOEFUSE_REQUIRE_GPU=1)
+  # GoogleTest passes when its filter matches nothing.
+  set_tests_properties(Emulated.${name} PROPERTIES
+    ENVIRONMENT "${variables}" FAIL_REGULAR_EXPRESSION "Running 0 tests")
+endfunction()
+
+# What `make test` runs: each main loop and decoder in every width of tile, and each way into the
+# kernel. One takes about ten seconds. `make test-emulated` has the other formats and options.
+moefuse_emulate(Fp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda)
+moefuse_emulate(Bf16 numerics_tests GpuOptionsTest.*/IdentitiesWithWeightOnInput_cuda)
+moefuse_emulate(Mxfp4 numerics_tests GpuOptionsTest.*/Mxfp4Interleaved_cuda)
+moefuse_emulate(Int4 numerics_tests GpuOptionsTest.*/Int4_cuda)
+moefuse_emulate(SplitTiles numerics_tests GpuSplitTest.*)
+moefuse_emulate(GroupedRouting numerics_tests RandomRouteTest.Matches*/sigmoid_8of256Grouped_cuda)
+moefuse_emulate(LogitsAndGivenIds numerics_tests ServingTest.Logits*/cuda)
+moefuse_emulate(Peers distributed_tests PeersTest.LayersWithAScale*)
