@@ -8,6 +8,7 @@ import transformers
 
 import moefuse
 from float64 import worst_error
+from test_examples import assert_the_losses_agree, run_example
 
 pytestmark = pytest.mark.full
 
@@ -55,3 +56,10 @@ def test_a_layer_by_its_hub_name():
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     x = torch.randn(1, 32, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     assert worst_error(layer(x), model.model.layers[5].block_sparse_moe.float()(x).double()) < 1e-4
+
+
+def test_lora_on_attention_and_experts_follows_the_unpatched_loss():
+    output = run_example("fine_tune.py", MODEL)
+    assert "moefuse runs 24 of 24 MoE blocks" in output
+    losses = assert_the_losses_agree(output, steps=20)
+    assert losses[-4] < 0.8 * losses[0]
