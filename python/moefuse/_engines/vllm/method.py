@@ -23,13 +23,12 @@ _UNUSED = ("w13_weight_g_idx", "w2_weight_g_idx", "w13_g_idx_sort_indices", "w2_
 def fused_method(layer: Any, make_stock: Callable[[], Any]) -> Any:
     """Raises `Declined` if the layer is to stay with vLLM."""
     require_features(layer)
-    method = method_without_back_end(make_stock)
-    recipe, moe = recipe_of(layer, method), layer.moe_config
+    stock = method_without_back_end(make_stock)
+    recipe, moe = recipe_of(layer, stock), layer.moe_config
     sizes = moe.num_experts, moe.experts_per_token, moe.hidden_dim
     require_support(recipe, current_platform.device_type, *sizes)
-    method.__class__ = _fused_class(type(method))
-    method.recipe = recipe
-    method.binding = Binding(method.warm_experts)
+    method: FusedMethod = object.__new__(_fused_class(type(stock)))
+    vars(method).update(vars(stock), recipe=recipe, binding=Binding(method.warm_experts))
     return method
 
 
@@ -66,12 +65,11 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
             super().process_weights_after_loading(layer)
         if type(self).__name__ == GPT_OSS:
             self._clear_unloaded(layer)
-        for parameter in self.recipe.tensors(layer).values():
-            if parameter is not None and getattr(parameter, "is_transposed", False):
-                parameter.data = parameter.data.mT.contiguous()
-                parameter.is_transposed = False  # type: ignore[attr-defined]
+        for name in self.recipe.names().values():
+            if getattr(getattr(layer, name, None), "is_transposed", False):
+                _replace(layer, name, getattr(layer, name).mT.contiguous(), is_transposed=False)
         for name, padded in self.recipe.padding(layer).items():
-            getattr(layer, name).data = padded
+            _replace(layer, name, padded)
         for name in _UNUSED:
             if hasattr(layer, name):
                 delattr(layer, name)
@@ -119,3 +117,10 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
     ) -> torch.Tensor:
         """The runner calls the shared experts itself."""
         return self.binding(self.tensors(layer))(x, topk_ids, topk_weights.float())
+
+
+def _replace(layer: Any, name: str, tensor: torch.Tensor, **attributes: Any) -> None:
+    """Keeps what the loader knows of the parameter, since trainers also load straight into it."""
+    known = vars(getattr(layer, name)) | attributes
+    replace_parameter(layer, name, tensor)
+    vars(getattr(layer, name)).update(known)
