@@ -303,3 +303,33 @@ def test_compiles_with_inductor():
     torch.compiler.reset()
     model, original = patched("qwen2_moe")
     assert_same_logits(torch.compile(model, fullgraph=True), original)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fp32", "refused"])
+@pytest.mark.parametrize("child", ["gate", "experts"])
+def test_a_block_with_a_hook_compiles_as_one_graph(child, dtype):
+    def double(module, arguments, result):
+        return (result[0], 2 * result[1], result[2]) if child == "gate" else 2 * result
+
+    torch.compiler.reset()
+    model, original = (each.to(dtype) for each in patched("qwen2_moe"))
+    # Transformers' eager experts do not compile.
+    model.set_experts_implementation("batched_mm")
+    blocks, x = [last_block(each)[0] for each in (model, original)], probe_inputs(dtype)[0][:, :4]
+    for block in blocks:
+        getattr(block, child).register_forward_hook(double)
+    y = torch.compile(blocks[0], fullgraph=True, backend="eager")(x.contiguous())
+    assert worst_error(y, blocks[1](x.contiguous()).double()) < 1e-4
+
+
+@torch.no_grad()
+def test_router_logits_from_a_compiled_model():
+    torch.compiler.reset()
+    model, original = patched("mixtral")
+    options = {"output_router_logits": True, "use_cache": False}
+    # Transformers installs its hooks in the first such call.
+    model(TOKENS, **options)
+    ours = torch.compile(model.model, fullgraph=True, backend="eager")(TOKENS, **options)
+    torch.testing.assert_close(
+        ours.router_logits, original(TOKENS, **options).router_logits, atol=1e-3, rtol=1e-3
+    )

@@ -74,8 +74,9 @@ class Subject:
 
     def save_and_load(self):
         self.undo_all()
-        saved = safetensors.torch.load(safetensors.torch.save(self.model.state_dict()))
-        self.model.load_state_dict(saved, assign=self.random.random() < 0.5)
+        layers = self.model.model.layers
+        saved = safetensors.torch.load(safetensors.torch.save(layers.state_dict()))
+        layers.load_state_dict(saved, assign=self.random.random() < 0.5)
 
     def deep_copy(self):
         self.undo_all()

@@ -19,6 +19,7 @@ from twins import (
     ON_EXPERTS,
     TOKENS,
     assert_same_gradients,
+    assert_same_logits,
     gradients_of,
     logits_of,
     patched,
@@ -78,6 +79,15 @@ def test_replayed_ids_are_weighed_by_the_router_which_gets_gradients(front, adap
         ours = gradients_of(model)
     torch.testing.assert_close(ran, routes)
     assert_same_gradients(ours, gradients_of(twin))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3", "gpt_oss"])
+def test_a_router_in_pytorch_weighs_a_replay_as_ours_does(name):
+    model, other = patched(name)
+    FRONTS["experts_implementation"](other)
+    routes = routes_for(model, OTHER_TOKENS)
+    with moefuse.replay_routing(model, routes), moefuse.replay_routing(other, routes):
+        assert_same_logits(model, other)
 
 
 def test_what_is_recorded_is_what_transformers_chooses():

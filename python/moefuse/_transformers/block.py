@@ -16,7 +16,7 @@ from moefuse._torch import moe, output
 from moefuse._torch.spec import OF_ROUTER
 from moefuse._transformers import private
 from moefuse._transformers.classes import Fused
-from moefuse._transformers.experts import drop_unread_matrices
+from moefuse._transformers.experts import drop_unread_matrices, takes_experts
 from moefuse._transformers.layout import Latent
 from moefuse._transformers.reader import Reader
 from moefuse._transformers.router import RouterPlan, resized, with_replay
@@ -96,6 +96,11 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
     if can_steer and "scores" in plan.router.result.parts:
         # A hook may give a token any number of experts.
         return None
+    replays = router.moefuse_replays
+    # These cannot learn of a refusal by trying: hooks would fire twice, or a replay move on.
+    must_ask = hooks or replays is not None or torch.compiler.is_compiling()
+    if must_ask and not takes_experts(tensors["down"]):
+        return None
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
     x = rows
     if plan.latent is not None:
@@ -104,12 +109,9 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
         drop_unread_matrices(tensors)
     num_experts = int(tensors["router_weight"].shape[0])
     top_k = getattr(router, "top_k", plan.router.routing.top_k)
-    replays = router.moefuse_replays
     spec = resized(plan.spec, num_experts, top_k)
 
     if hooks:
-        if not _is_accepted(x, tensors):
-            return None
         arguments = [tensors[plan.router.argument]] if plan.router.argument else []
         routed = router(rows if plan.manners.router_gets_rows else hidden_states, *arguments)
         ids, weights = plan.router.result.choice(routed, top_k)
@@ -122,7 +124,7 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
             else:
                 y, ids, weights, _ = moe(spec, x, with_replay(tensors, replay))
         except ValueError:
-            # By parts, the child that is at fault warns. But the replay has moved on.
+            # By parts, the child that is at fault warns.
             if replay is not None:
                 raise
             return None
@@ -171,13 +173,6 @@ def _watched(
     return torch.where(is_kept, whole.y + (y - y.detach()), y)
 
 
-def _is_accepted(x: Tensor, tensors: dict[str, Tensor]) -> bool:
-    """What `Module.to` can make of a block that the library refuses. Hooks must not fire twice."""
-    if tensors["down"].dtype == torch.float32 and x.is_cuda:
-        return torch.is_autocast_enabled("cuda")
-    return tensors["down"].dtype != torch.float64 and (x.is_cuda or x.is_cpu)
-
-
 def _only_collects(hook: Any) -> bool:
     """Transformers' hook for `output_router_logits`."""
     return getattr(hook, "__name__", None) == "output_capturing_hook"
@@ -187,7 +182,9 @@ def _active_hooks(router: Any) -> list[Any]:
     """Transformers never removes its hooks, which do nothing unless a call asks for outputs."""
     hooks = private.forward_hooks(router)
     # A checkpoint's recomputation asks for nothing, but must take the same way as the first call.
-    if not hooks or torch.is_grad_enabled() or private.transformers_is_collecting():
+    if not hooks or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return hooks
+    if private.transformers_is_collecting():
         return hooks
     return [hook for hook in hooks if not _only_collects(hook)]
 

@@ -47,6 +47,8 @@ class FusedExperts(Fused):
         given = _by_position(self, hidden_states, others, named) if named else others
         if self.moefuse_recordings is not None:
             self.moefuse_recordings.append(given[0])
+        if not reason and torch.compiler.is_compiling() and not takes_experts(tensors["down"]):
+            reason = "a graph would meet the library's refusal only when it runs"
         if not reason:
             try:
                 if not given:
@@ -78,6 +80,13 @@ def bank_of(module: Any) -> Bank:
         transposed=module.is_transposed,
         interleaved=module.has_gate and not module.is_concatenated,
     )
+
+
+def takes_experts(matrix: Tensor) -> bool:
+    """False for what `Module.to` can make of them that the library refuses."""
+    if matrix.dtype == torch.float32 and matrix.is_cuda:
+        return torch.is_autocast_enabled("cuda")
+    return matrix.dtype != torch.float64 and (matrix.is_cuda or matrix.is_cpu)
 
 
 def drop_unread_matrices(tensors: dict[str, Tensor]) -> None:

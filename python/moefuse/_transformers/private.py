@@ -38,7 +38,7 @@ def object_with_id(identity: int) -> Any:
     return ctypes.cast(identity, ctypes.py_object).value
 
 
-# A checkpoint does not tell its function which call it is recomputing. These four do.
+# A checkpoint does not tell its function which call it is recomputing. These do.
 
 
 def running_node() -> Any:
@@ -57,3 +57,7 @@ def next_node_number() -> int:
 def is_in_function_forward() -> bool:
     """`autograd.Function`, and so a reentrant checkpoint, turns off both modes of autograd."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base

@@ -73,7 +73,7 @@ class FusedRouter(Fused):
         replay = None if replays is None else replays.take(x, num_experts, top_k)
 
         given = [value for value in (*others, *named.values()) if value is not None]
-        if not reason and len(given) == bool(plan.argument):
+        if not reason and len(given) == bool(plan.argument) and x.dtype != torch.float64:
             tensors.update({plan.argument: given[0].reshape(-1)} if given else {})
             try:
                 spec = resized(plan.spec, num_experts, top_k)
@@ -154,14 +154,20 @@ class _TopK(TorchFunctionMode):
     def __init__(self, ids: Tensor, num_experts: int) -> None:
         super().__init__()
         self._ids, self._shape = ids, (len(ids), num_experts)
+        self._masked: Any = None
+        self._unmasked: Any = None
         self.calls = 0
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
         result = function(*arguments, **(named or {}))
+        if function is Tensor.masked_fill:
+            # A replayed expert keeps its score, even in a group that the router would leave out.
+            self._masked, self._unmasked = result, arguments[0]
         is_topk = function in (torch.topk, Tensor.topk)
         if not is_topk or (arguments[0].shape, result[1].shape) != (self._shape, self._ids.shape):
             return result
         self.calls += 1
-        return type(result)((arguments[0].gather(1, self._ids), self._ids))
+        scores = self._unmasked if arguments[0] is self._masked else arguments[0]
+        return type(result)((scores.gather(1, self._ids), self._ids))

@@ -206,7 +206,7 @@ class Replays(_Tape[Replay]):
             self._calls.add(call)
             self._unowned.add(call)
         # A view that only the router reads may not be part of the graph, but its base is.
-        node = (x if x._base is None else x._base).grad_fn
+        node = private.base_of(x).grad_fn
         if node is not None and not is_reentrant:
             self._give(call, node)
 
