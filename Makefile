@@ -128,6 +128,7 @@ configure: build-tools
 include bench/vllm/targets.mk
 include integrations/llama.cpp/targets.mk
 include tests/engines/sglang/targets.mk
+include tests/engines/targets.mk
 include tests/python/versions.mk
 
 build-packages:
