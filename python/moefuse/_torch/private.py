@@ -1,10 +1,11 @@
 """Every use of PyTorch's private interfaces, each with the gain that earns it its place.
 
 This imports nothing of moefuse, and PyTorch's compiler only when that is in use. Of CPython,
-python/native/cpython.h declares all that is used, and that is its stable ABI.
+python/native/cpython.h declares all that C++ uses, and that is its stable ABI.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules import module as module_globals
 
 # Skips the Python kernel for autograd, which costs 15 us even when it has nothing to record.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -80,3 +82,61 @@ def allocator_functions() -> list[int] | None:
     if None in functions:
         return None
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function]
+
+
+# For patched Transformers modules. None of these has a public counterpart.
+
+
+def has_hooks(module: Any, but_forward: bool) -> bool:
+    """Without asking, every child must be called: four launches or more in place of one."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return not but_forward and len(module._forward_hooks) > 0
+
+
+def forward_hooks(module: Any) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    )
+
+
+def transformers_is_collecting() -> bool:
+    """Whether this call asked for `output_...`. Saves two launches where it did not."""
+    return bool(sys.modules["transformers.utils.output_capturing"]._active_collector.get())
+
+
+def object_with_id(identity: int) -> Any:
+    """Dynamo can hand a function a module's id, which is its address, but not the module."""
+    return ctypes.cast(identity, ctypes.py_object).value
+
+
+# A checkpoint does not tell its function which call it is recomputing. These do.
+
+
+def running_node() -> Any:
+    """The autograd node whose backward pass this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def is_in_function_forward() -> bool:
+    """`autograd.Function`, and so a reentrant checkpoint, turns off both modes of autograd."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._torch import moe, output
+from moefuse._torch import moe, output, private
 from moefuse._torch.spec import OF_ROUTER
-from moefuse._transformers import private
 from moefuse._transformers.classes import Fused
 from moefuse._transformers.experts import drop_unread_matrices, takes_experts
 from moefuse._transformers.layout import Latent

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._torch import describe, output
-from moefuse._transformers import private
+from moefuse._torch import describe, output, private
 from moefuse._transformers.activation import activation_of
 from moefuse._transformers.bare import bare
 from moefuse._transformers.classes import Fused, own_class, warn_of_handing_back

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moefuse._transformers import private
+from moefuse._torch import private
 from moefuse._transformers.layout import inside, tensor_at
 
 # How the reason ends if a child has to be called.

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from moefuse._transformers import private
+from moefuse._torch import private
 
 # A recomputed input differs from the first by rounding at most, and another input by far more.
 _SAME_INPUT = 0.05
