@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from models import FAMILIES
+import vllm
+from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
@@ -20,8 +21,7 @@ from vllm.model_executor.model_loader import get_model, reload
 from vllm.model_executor.models.registry import ModelRegistry
 
 import checkpoints
-import vllm
-from vllm import distributed
+from models import FAMILIES
 
 IS_OLD = vllm.__version__.startswith("0.26")
 _FACTORY = "FusedMoE" if IS_OLD else "FusedMoEFactory"

@@ -4,13 +4,13 @@ import multiprocessing
 from contextlib import ExitStack
 
 import torch
-from harness import Loaded, configure, expected, tokens
-from models import Model
+from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
 from checkpoints import BOUND, worst_error
-from vllm import distributed
+from harness import Loaded, configure, expected, tokens
+from models import Model
 
 MODEL = Model("deepseek", experts=16, top_k=4)
 COUNTS = [5, 7]

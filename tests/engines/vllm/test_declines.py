@@ -7,14 +7,14 @@ import sys
 
 import pytest
 import torch
-from harness import IS_OLD, building, configure, join_alone, logged
-from models import Model
+import vllm
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.utils import initialize_model
 
 import checkpoints
-import vllm
+from harness import IS_OLD, building, configure, join_alone, logged
+from models import Model
 from moefuse._engines import Declined, support
 from moefuse._engines.vllm import formats, hooks, register
 from moefuse._engines.vllm.method import FusedMethod

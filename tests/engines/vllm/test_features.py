@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as functional
-from harness import IS_OLD, choice, expected, load, tokens
-from models import Model
+from vllm import envs
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
 import checkpoints
 from checkpoints import BOUND, worst_error
-from vllm import envs
+from harness import IS_OLD, choice, expected, load, tokens
+from models import Model
 
 MODEL = Model(experts=16, top_k=4)
 BIAS = MODEL.block().bias

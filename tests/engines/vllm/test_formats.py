@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import IS_OLD, as_rank, expected, join_alone, load, tokens
-from models import Model
 
 from checkpoints import BOUND, worst_error
+from harness import IS_OLD, as_rank, expected, join_alone, load, tokens
+from models import Model
 
 GATE, LOGITS = "gate, top-k and experts", "top-k and experts"
 CASES = {

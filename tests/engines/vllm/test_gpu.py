@@ -13,11 +13,11 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
-from models import VOCABULARY, Model
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
 import engine
+from models import VOCABULARY, Model
 
 HAS_KERNELS = any(Path(find_spec("vllm").origin).parent.glob("_C*.so"))
 pytestmark = pytest.mark.skipif(

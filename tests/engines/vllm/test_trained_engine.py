@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+import vllm
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import engine
-import vllm
 
 pytestmark = pytest.mark.skipif(
     not vllm.__version__.startswith("0.26"), reason="cpu_platform.py has the operators of 0.26"

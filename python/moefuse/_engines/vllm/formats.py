@@ -22,6 +22,7 @@ _SELECTORS = (
     ("fused_moe.unquantized_fused_moe_method", "select_unquantized_moe_backend"),
     ("quantization.fp8", "select_fp8_moe_backend"),
     ("quantization.online.fp8", "select_fp8_moe_backend"),
+    ("quantization.auto_gptq", "select_wna16_moe_backend"),
     ("quantization.modelopt", "select_fp8_moe_backend"),
     ("quantization.mxfp4", "select_mxfp4_moe_backend"),
     ("quantization.mxfp4", "select_deepseek_v4_mxfp4_moe_backend"),
@@ -60,8 +61,10 @@ def recipe_of(layer: Any, method: Any) -> Recipe:
     )
     if (name == GPT_OSS) != recipe.interleaved and recipe.format in ("mxfp4", "fp8"):
         raise Declined(f"the activation {moe.activation.value} with {name}")
-    if recipe.is_packed and name != GPT_OSS and moe.intermediate_size_per_partition % 32 != 0:
-        raise Declined("4-bit experts whose width on a rank is no multiple of 32")
+    if recipe.is_packed and name != GPT_OSS:
+        multiple = recipe.block[1] if recipe.block else 8
+        if moe.intermediate_size_per_partition % multiple != 0:
+            raise Declined(f"4-bit experts whose width on a rank is no multiple of {multiple}")
     return recipe
 
 
@@ -89,16 +92,26 @@ def _storage(name: str, method: Any, layer: Any) -> Recipe:
         ):
             return Recipe("mxfp4", "weight_packed", "weight_scale", block=(1, 32))
         case "CompressedTensorsWNA16MoEMethod" | "CompressedTensorsWNA16MarlinMoEMethod":
-            return _int4(method.weight_quant)
+            return _compressed_int4(method.weight_quant)
+        case "AutoGPTQMoEMethod" if not layer.moe_config.has_bias:
+            config = method.quant_config
+            _require_plain_int4(f"int{config.weight_bits}", config.is_sym, config.desc_act)
+            block = (1, config.group_size) if config.group_size > 0 else None
+            return Recipe("int4", "qweight", "scales", bias=None, block=block)
     raise Declined(f"the format of {name}")
 
 
-def _int4(scheme: Any) -> Recipe:
-    if scheme.num_bits != 4 or scheme.type != "int":
-        raise Declined(f"{scheme.type}{scheme.num_bits} weights")
-    if not scheme.symmetric:
-        raise Declined("int4 weights with zero points")
-    if scheme.actorder in ("group", "dynamic"):
-        raise Declined("int4 weights whose groups are reordered")
+def _compressed_int4(scheme: Any) -> Recipe:
+    is_reordered = scheme.actorder in ("group", "dynamic")
+    _require_plain_int4(f"{scheme.type}{scheme.num_bits}", scheme.symmetric, is_reordered)
     block = (1, scheme.group_size) if scheme.strategy == "group" else None
     return Recipe("int4", "weight_packed", "weight_scale", block=block)
+
+
+def _require_plain_int4(kind: str, is_symmetric: bool, is_reordered: bool) -> None:
+    if kind != "int4":
+        raise Declined(f"{kind} weights")
+    if not is_symmetric:
+        raise Declined("int4 weights with zero points")
+    if is_reordered:
+        raise Declined("int4 weights whose groups are reordered")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 
@@ -14,7 +15,6 @@ from moefuse._engines.vllm.routing import is_plain, logit_bias, routing_of, sele
 from moefuse._engines.weights import Tensors
 from moefuse._layer import Layer
 from moefuse._spec import Routing
-from vllm import envs
 
 
 def plan_of(runner: Any) -> "Plan":

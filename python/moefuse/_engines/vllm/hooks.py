@@ -9,6 +9,7 @@ from functools import cache, wraps
 from importlib import metadata
 from typing import Any
 
+from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -19,7 +20,6 @@ from moefuse._engines.report import summary
 from moefuse._engines.vllm.forward import plan_of
 from moefuse._engines.vllm.method import FusedMethod, fused_method
 from moefuse._engines.vllm.versions import logger
-from vllm import envs
 
 Method = Callable[..., Any]
 
@@ -43,7 +43,7 @@ def report(model: Any) -> str:
     for runner in runners:
         experts = runner.routed_experts
         if isinstance(experts.quant_method, FusedMethod):
-            taken.append(f"{experts.quant_method.recipe.format}, {plan_of(runner).description}")
+            taken.append(f"{experts.quant_method.describe(experts)}, {plan_of(runner).description}")
         else:
             own = f"the model's own {type(experts).__name__}"
             declined.append(getattr(experts, "moefuse_declined", own))

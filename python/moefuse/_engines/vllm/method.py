@@ -17,7 +17,11 @@ from moefuse._engines.weights import Recipe, Tensors
 from moefuse._layer import Experts
 
 # Marlin's tables for reordered groups, which take gigabytes in a large model.
-_UNUSED = ("w13_weight_g_idx", "w2_weight_g_idx", "w13_g_idx_sort_indices", "w2_g_idx_sort_indices")
+_UNUSED = [
+    f"{projection}_{table}"
+    for projection in ("w13", "w2")
+    for table in ("g_idx", "weight_g_idx", "g_idx_sort_indices")
+]
 
 
 def fused_method(layer: Any, make_stock: Callable[[], Any]) -> Any:
@@ -66,8 +70,11 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
         if type(self).__name__ == GPT_OSS:
             self._clear_unloaded(layer)
         for name in self.recipe.names().values():
-            if getattr(getattr(layer, name, None), "is_transposed", False):
-                _replace(layer, name, getattr(layer, name).mT.contiguous(), is_transposed=False)
+            parameter: Any = getattr(layer, name, None)
+            if getattr(parameter, "is_transposed", False):
+                # GPTQ's files are transposed too. Others the loader turns, which it now need not.
+                is_gptq = self.recipe.weight == "qweight"
+                _replace(layer, name, parameter.mT.contiguous(), is_transposed=is_gptq)
         for name, padded in self.recipe.padding(layer).items():
             _replace(layer, name, padded)
         for name in _UNUSED:
@@ -91,6 +98,11 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 size = tensor.shape[axis]
                 start = size * loaded // width
                 tensor.data.narrow(axis, start, size - start).zero_()
+
+    def describe(self, layer: Any) -> str:
+        # The library takes its scales from the activations themselves, or keeps them at 16 bits.
+        is_static = getattr(layer, "w13_input_scale", None) is not None
+        return f"{self.recipe.format}{' without its static input scales' * is_static}"
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

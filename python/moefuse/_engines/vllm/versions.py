@@ -4,9 +4,8 @@ import importlib
 import inspect
 from functools import reduce
 
-from vllm.logger import init_logger
-
 import vllm
+from vllm.logger import init_logger
 
 # vLLM prints only what is logged below its own name.
 logger = init_logger("vllm.moefuse")
