@@ -10,6 +10,7 @@ import moefuse
 from float64 import worst_error
 from small_layer import needs_gpu
 from small_models import HIDDEN, MODELS, block_output, build, last_block, probe_inputs
+from twins import use_patch
 
 # Against Transformers in float32 on the same weights. In bfloat16, the output is rounded.
 BOUNDS = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
@@ -61,8 +62,7 @@ def test_loaded_and_patched(tmp_path, name, dtype):
 def test_patched_on_cuda(name):
     model = build(name, torch.bfloat16)
     reference = last_block(copy.deepcopy(model).float())[0]
-    report = moefuse.patch(model.cuda())
-    assert all(block.replaced for block in report.blocks), str(report)
+    use_patch(model.cuda())
     block = last_block(model)[0]
     if name == "gemma4_text":
         block.router = copy.deepcopy(reference.router).cuda()
@@ -78,7 +78,7 @@ def test_the_whole_model_gives_the_same_logits(name):
     token_ids = probe_inputs()[1][:1, :8]
     with torch.no_grad():
         expected = model(token_ids, use_cache=False).logits.double()
-        moefuse.patch(model)
+        use_patch(model)
         assert worst_error(model(token_ids, use_cache=False).logits, expected) < 1e-3
 
 

@@ -28,6 +28,7 @@ from twins import (
     logits_of,
     operator_calls,
     patched,
+    use_patch,
 )
 
 
@@ -82,7 +83,7 @@ def test_patching_twice_changes_nothing():
 def test_patching_leaves_the_random_state_alone():
     model = build("mixtral", router_jitter_noise=0.5).train()
     state = torch.get_rng_state()
-    assert all(block.replaced for block in moefuse.patch(model).blocks)
+    use_patch(model)
     assert torch.equal(torch.get_rng_state(), state)
     assert all(module.training for module in model.modules())
 
@@ -122,7 +123,7 @@ def test_a_bf16_router_that_flips_near_ties_is_no_mismatch():
     x = probe_inputs(torch.bfloat16)[0]
     narrow, wide = router(x)[2], copy.deepcopy(router).float()(x.float())[2]
     assert not torch.equal(narrow.sort().values, wide.sort().values)
-    assert all(block.replaced == "block" for block in moefuse.patch(model).blocks)
+    assert {block.replaced for block in moefuse.patch(model).blocks} == {"block"}
 
 
 def test_a_tensor_that_the_layer_would_ignore_leaves_the_block_alone():

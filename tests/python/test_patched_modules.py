@@ -375,7 +375,8 @@ assert torch.equal(torch.export.load("block.pt2").module()(x), y)
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:.*torch.jit.trace")
 def test_a_traced_block_follows_its_input():
     block, x = last_block(patched("qwen2_moe")[0])[0], probe_inputs()[0]
     traced = torch.jit.trace(block, x)

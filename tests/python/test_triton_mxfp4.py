@@ -33,6 +33,13 @@ def routing(logits, top_k):
     return values[:, :top_k].softmax(1), logits.shape[1] - 1 - places[:, :top_k], None
 
 
+def forward_on_cpu(block, x):
+    """Later releases of Transformers have another kernel from the hub for this."""
+    logits = torch.nn.functional.linear(x[0], block.router.weight, block.router.bias)
+    weights, ids, _ = routing(logits, block.router.top_k)
+    return block.experts(x[0], weights, ids)[None], logits
+
+
 def as_saved(experts):
     """What `save_pretrained` reads."""
     tensors = [getattr(experts, name) for name in NAMES]
@@ -49,6 +56,7 @@ def models(monkeypatch):
     )
     monkeypatch.setattr(hub_kernels, "get_kernel", lambda *_, **__: hub)
     monkeypatch.setattr(mxfp4, "swizzle_mxfp4", lambda w, scale, _: (swizzled(w), swizzled(scale)))
+    monkeypatch.setattr(mxfp4, "megablocks_moe_forward", forward_on_cpu, raising=False)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
 
     model = build("gpt_oss", torch.bfloat16, intermediate_size=96)
@@ -57,7 +65,8 @@ def models(monkeypatch):
     for block, twin in zip(blocks_of(model).values(), blocks_of(reference).values(), strict=True):
         experts, plain = block.experts.to_empty(device="cpu").eval(), twin.experts
         for name in NAMES:
-            codes = torch.randint_like(getattr(experts, name), 256)
+            blocks = getattr(experts, name).flatten(2).unflatten(2, (-1, 16))
+            codes = torch.randint_like(blocks, 256)
             scales = torch.randint(122, 126, codes.shape[:-1], dtype=torch.uint8)
             mxfp4.swizzle_mxfp4_convertops(codes, scales, experts, name, "cpu", hub)
             getattr(plain, name).data = mxfp4.convert_moe_packed_tensors(codes, scales).float()

@@ -17,6 +17,7 @@ ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]
 
 def use_patch(model):
     report = moefuse.patch(model)
+    assert report.blocks
     assert all(block.replaced for block in report.blocks), str(report)
 
 

@@ -7,6 +7,7 @@
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from moefuse._transformers.layout import Latent
 from moefuse._transformers.reader import Reader
 from moefuse._transformers.router import RouterPlan, resized, with_replay
 from moefuse._transformers.tapes import Recordings
+from moefuse._transformers.triton_mxfp4 import forward_by_parts
 
 _FOR_ROUTING = (*OF_ROUTER, "token_ids", "router_input")
 
@@ -49,6 +51,7 @@ class BlockPlan:
     has_identity_experts: bool
     has_jitter: bool
     takes_input_ids: bool
+    has_left_triton: bool = False
 
 
 class FusedBlock(Fused):
@@ -69,9 +72,10 @@ class FusedBlock(Fused):
             result = _fused(self, plan, hidden_states, tensors)
             if result is not None:
                 return result
+        by_parts = partial(forward_by_parts, self) if plan.has_left_triton else super().forward
         if self.moefuse_recordings is None:
-            return super().forward(hidden_states, *others, **named)
-        return _recorded(self, super().forward, hidden_states, *others, **named)
+            return by_parts(hidden_states, *others, **named)
+        return _recorded(self, by_parts, hidden_states, *others, **named)
 
 
 def _are_input_ids(plan: BlockPlan, others: Any, named: dict[str, Any]) -> bool:

@@ -95,7 +95,7 @@ def _give_back_all(model: torch.nn.Module) -> None:
 
 
 def _has_left_triton(block: Any) -> bool:
-    return isinstance(block, FusedBlock) and triton_mxfp4.holds(block)
+    return isinstance(block, FusedBlock) and block.moefuse.has_left_triton
 
 
 def _patch_block(modules: dict[str, Any], name: str) -> Outcome:
@@ -141,6 +141,7 @@ def _patch_triton_block(block: Any, layout: Layout, dtype: torch.dtype) -> None:
     with triton_mxfp4.as_buffers(block.experts):
         plan, experts_plan = _plans(block, layout, dtype)
     triton_mxfp4.drop_forwards(block)
+    plan = replace(plan, has_left_triton=True)
     _take_over_block(block, layout, plan, replace(experts_plan, can_hand_back=False))
 
 

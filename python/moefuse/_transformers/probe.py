@@ -76,7 +76,7 @@ def probe_triton_block(
     last = logits.topk(layout.routing.top_k).values[:, -1:]
     is_clear = (logits >= last).sum(1, keepdim=True) == layout.routing.top_k
     _compare_outputs(ours * is_clear, expected[0] * is_clear, block)
-    return form, Manners(True, returns_rows=False, also_returns="weights", late_scale=1.0)
+    return form, Manners(True, returns_rows=False, also_returns="logits", late_scale=1.0)
 
 
 def probe_experts(module: Any, bank: Bank, dtype: torch.dtype) -> None:

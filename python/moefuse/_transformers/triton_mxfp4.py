@@ -19,18 +19,25 @@ def holds(block: Any) -> bool:
 
 
 def has_its_forward(block: Any) -> bool:
-    """Transformers puts a function of its own on each such block."""
-    forward = vars(block).get("_old_forward", vars(block).get("forward"))
+    """Transformers gives each such block a function of its own, or in later releases a class."""
+    forward = vars(block).get("_old_forward", block.forward)
     return getattr(forward, "__module__", None) == "transformers.integrations.mxfp4"
 
 
 def drop_forwards(block: Any) -> None:
-    """They expect Triton's layout. The block's class has a `forward` that does not."""
+    """They expect Triton's layout."""
     for module in (block, block.experts):
         if "_old_forward" in vars(module):
             module._old_forward = MethodType(type(module).forward, module)
         else:
             vars(module).pop("forward", None)
+
+
+def forward_by_parts(block: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stands in for Transformers' code, which calls Triton and not the block's children."""
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    logits, weights, ids = block.router(x)
+    return block.experts(x, ids, weights).view_as(hidden_states), logits
 
 
 def layout_for(layout: Layout) -> Layout:
