@@ -263,6 +263,6 @@ def _activation(a, gate, up):
 
 
 def error(actual, expected):
-    """Relative, in the L2 norm over the whole tensor."""
+    """Relative, in the L2 norm over the whole tensor. NaN, which `max` would drop, is infinite."""
     actual, expected = (tensor.detach().cpu().double() for tensor in (actual, expected))
-    return float((actual - expected).norm() / expected.norm())
+    return float(((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf))

@@ -46,6 +46,7 @@ def test_the_default_grouped_mm_fuses_into_one_layer(family, dtype, shapes, devi
     assert counts["layer", "fused"] == 1
 
 
+@pytest.mark.full
 def test_a_model_fuses_as_transformers_loads_it(tmp_path):
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": 32, "num_experts": 16}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 32}

@@ -126,6 +126,19 @@ def test_it_keeps_no_weights_alive_and_only_so_many_layers(monkeypatch):
     assert not forward._layers
 
 
+def test_a_16_bit_selection_bias_is_read_anew_by_the_same_layer(device):
+    x, tensors = placed("sigmoid in groups", device)
+    spec, bias = CASES["sigmoid in groups"].spec, tensors["selection_bias"].requires_grad_()
+    with torch.inference_mode():
+        before = moe(spec, x, tensors).ids
+    kept = list(forward._layers)
+    bias.data.neg_()
+    after = moe(spec, x, tensors).ids
+    assert set(forward._layers) <= set(kept)
+    assert not torch.equal(after, before)
+    assert torch.equal(after, moe(spec, x, tensors | {"selection_bias": bias.float()}).ids)
+
+
 def test_threads_with_weights_of_their_own_get_their_own_results(monkeypatch):
     monkeypatch.setattr(forward, "_MAX_LAYERS", 2)
     monkeypatch.setattr(forward, "_layers", OrderedDict())
@@ -182,6 +195,7 @@ class Block(torch.nn.Module):
         return output(PLAIN, x, dict(self.tensors.items()))
 
 
+@pytest.mark.full
 def test_an_exported_program_runs_and_trains_in_another_process(tmp_path):
     x, tensors = placed("plain")
     block, tokens = Block(tensors), ({0: torch.export.Dim("tokens")},)

@@ -6,8 +6,8 @@ it was made from, and owns none of it. It is therefore never stale, and keeps no
 
 import weakref
 from collections import OrderedDict
-from functools import lru_cache, partial
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,13 +28,20 @@ from moefuse._torch.spec import (
 # adapter, come back to a few addresses.
 _MAX_LAYERS = 1024
 # Each step on it is one call into C, which threads and finalisers cannot interrupt.
-_layers: OrderedDict[tuple[Any, ...], tuple[Any, list[Any]]] = OrderedDict()
+_layers: OrderedDict[tuple[Any, ...], "_Kept"] = OrderedDict()
 
 _NARROWEST = 32
 # In the order in which the library reads them.
 _AFTER_X = ["y", "router_input", "token_ids", "bias_rows", "replay", "ids", "weights", "counts"]
 _AFTER_X += ["logits", "skip"]
 _MATRICES = {prefix + name for prefix in ("", SHARED) for name in PROJECTIONS}
+
+
+class _Kept(NamedTuple):
+    layer: Any
+    # The library reads `selection_bias` in FP32. Any other is copied here for each call.
+    bias: Tensor | None
+    storages: list[weakref.ref[Any]]
 
 
 class Form:
@@ -47,7 +54,6 @@ class Form:
         places = list(enumerate(self.names))
         self.inputs = [(place, name) for place, name in places if name in OF_CALL]
         self.weights = [place for place, name in places if name not in OF_CALL]
-        self.bias = self.names.index("selection_bias") if "selection_bias" in self.names else None
         self.has_choice = "ids" in self.names
         self.has_experts = "down" in self.names
 
@@ -63,8 +69,7 @@ def run_moe(
 ) -> list[Tensor]:
     form = form_of(names, spec)
     _check_moe(x, form, record)
-    # `tensors` may now hold a converted copy, which has to last until the launch.
-    layer, tensors = _layer_for(x, form, tensors)
+    layer = _layer_for(x, form, tensors)
     x = _with_rows(x)
     inputs: dict[str, Any] = {name: _with_rows(tensors[place]) for place, name in form.inputs}
     if form.has_choice:
@@ -85,7 +90,7 @@ def run_moe(
 def run_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> list[Tensor]:
     form = form_of(names, spec)
     _check_route(x, form)
-    layer, tensors = _layer_for(x, form, tensors)
+    layer = _layer_for(x, form, tensors)
     inputs = {name: _with_rows(tensors[place]) for place, name in form.inputs}
     return list(layer.route(_with_rows(x), **inputs))[::-1]
 
@@ -164,30 +169,48 @@ def _with_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _layer_for(x: Tensor, form: Form, tensors: list[Tensor]) -> tuple[Any, list[Tensor]]:
-    if form.bias is not None and tensors[form.bias].dtype != torch.float32:
-        tensors = list(tensors)
-        tensors[form.bias] = tensors[form.bias].float()
+def _layer_for(x: Tensor, form: Form, tensors: list[Tensor]) -> Any:
     parts: list[Any] = [form, x.device, form.has_experts or x.shape[1]]
     for place in form.weights:
         tensor = tensors[place]
         parts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     key = tuple(parts)
-    entry = _layers.get(key)
-    if entry is None:
-        layer = _make_layer(x, form, form.by_name(tensors))
-        storages = [tensors[place].untyped_storage() for place in form.weights if x.is_cpu]
-        entry = _layers[key] = layer, [weakref.ref(s, partial(_forget, key)) for s in storages]
-        if len(_layers) > _MAX_LAYERS:
-            _layers.popitem(last=False)
-    return entry[0], tensors
+    layer, bias, _ = _layers.get(key) or _keep(key, x, form, tensors)
+    if bias is not None:
+        bias.copy_(tensors[form.names.index("selection_bias")])
+    return layer
+
+
+def _keep(key: tuple[Any, ...], x: Tensor, form: Form, tensors: list[Tensor]) -> _Kept:
+    named, copy = form.by_name(tensors), None
+    bias = named.get("selection_bias")
+    if bias is not None and bias.dtype != torch.float32 and bias.is_floating_point():
+        allocate = _lasting_room if bias.is_cuda else _room
+        copy = named["selection_bias"] = allocate(bias.device, bias.shape, bias.data_ptr())
+    layer = _make_layer(x, form, named)
+    storages = [tensors[place].untyped_storage() for place in form.weights if x.is_cpu]
+    kept = _Kept(layer, copy, [weakref.ref(s, partial(_forget, key)) for s in storages])
+    _layers[key] = kept
+    if len(_layers) > _MAX_LAYERS:
+        _layers.popitem(last=False)
+    return kept
 
 
 def _forget(key: tuple[Any, ...], _: object) -> None:
     """The CPU's scratch memory goes with its last layer, so a layer goes with its last weight."""
-    _, storages = _layers.get(key, (None, []))
-    if all(storage() is None for storage in storages):
+    kept = _layers.get(key)
+    if kept is not None and all(storage() is None for storage in kept.storages):
         _layers.pop(key, None)
+
+
+def _room(device: torch.device, shape: torch.Size, address: int) -> Tensor:
+    """For the FP32 copy of the bias at `address`."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+# A CUDA graph, or another stream, may use those E floats after their layer has gone.
+_lasting_room = cache(_room)
 
 
 def _make_layer(
