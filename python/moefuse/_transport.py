@@ -25,6 +25,7 @@ class Transport:
             raise ValueError(f"timeout: expected a number of seconds above 0, got {timeout!r}")
         self.group, self.device, self.timeout = group, torch.device(device), timeout
         self._buffers: dict[int, torch.Tensor] = {}
+        self._exchange: dist.Work | None = None
         self._failure: BaseException | None = None
 
     def arguments(self) -> tuple[Any, ...]:
@@ -90,7 +91,11 @@ class Transport:
         options = dist.AllToAllOptions()
         options.timeout = timedelta(seconds=self.timeout)
         buffers = self._buffers[receive][: sum(received)], self._buffers[send][: sum(sent)]
-        self.group.alltoall_base(*buffers, received, sent, options).wait(options.timeout)
+        # One that fails is kept. Gloo's thread is still in it, and if that thread were to free the
+        # tensors while Python exits, the process would abort.
+        self._exchange = self.group.alltoall_base(*buffers, received, sent, options)
+        self._exchange.wait(options.timeout)
+        self._exchange = None
         return 0
 
 

@@ -5,8 +5,11 @@ import itertools
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -229,6 +232,29 @@ def ctrl_c_while_waiting(world, rank):
 def test_after_a_failure_within_a_call_every_later_call_raises(tmp_path):
     scenarios = [one_rank_runs_out_of_memory, one_rank_leaves_out_a_layer, ctrl_c_while_waiting]
     assert exit_codes(tmp_path, 2, scenarios) == [0, 0]
+
+
+def test_python_can_exit_straight_after_a_time_out(tmp_path):
+    program = """
+from test_distributed import *
+
+peer = os.fork()
+store = dist.FileStore(sys.argv[1], 2)
+dist.init_process_group("gloo", store=store, rank=int(peer == 0), world_size=2)
+dist.barrier()
+layer = make_layer(dist.group.WORLD, timeout=PEER_SECONDS)
+if peer == 0:
+    time.sleep(2 * PEER_SECONDS)
+    os._exit(0)
+# Gloo's thread then cannot get the GIL before the interpreter ends.
+sys.setswitchinterval(10)
+with pytest.raises(RuntimeError):
+    layer(tokens(1))
+"""
+    command = [sys.executable, "-c", program, tmp_path / "store"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    env["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    subprocess.run(command, env=env, check=True, timeout=PATIENCE_SECONDS)
 
 
 def loads_its_own_experts(group, rank, folders):
