@@ -48,8 +48,8 @@ std::vector<fs::path> candidates() {
     files.insert(files.end(), {folder / "libnvrtc.so.13", folder / "libnvrtc.so.12"});
   }
   if (driver_is_for_cuda_12()) {
-    std::ranges::stable_partition(files,
-                                  [](const fs::path& file) { return file.extension() == ".12"; });
+    std::stable_partition(files.begin(), files.end(),
+                          [](const fs::path& file) { return file.extension() == ".12"; });
   }
   return files;
 }
