@@ -97,6 +97,8 @@ def main() -> None:
     # Every engine imports vLLM at once, and then waits for its turn on the card.
     if sys.stdin.readline():
         measure(options.suite, options.contender, options.folder, options.trial)
+        # The next engine is waiting, and vLLM's teardown takes seconds.
+        os._exit(0)
 
 
 if __name__ == "__main__":
