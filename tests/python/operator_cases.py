@@ -56,6 +56,9 @@ CASES = {
     "rows of a bias": Case(extras="bias_rows"),
     "a table": Case(extras="expert_table token_ids"),
     "replay": Case(extras="replay expert_scale"),
+    "replay with a scale": Case(
+        Routing(E, K, normalize=True, scale=2.5), extras="replay logit_bias"
+    ),
     "a router input": Case(extras="router_input"),
     "logits": Case(extras="logits expert_scale"),
     "skipped rows": Case(shared=bank(biases=True), extras="skip shared_gate"),

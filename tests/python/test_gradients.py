@@ -106,6 +106,16 @@ def test_what_a_skipped_row_holds_reaches_no_gradient(name, device):
     torch.testing.assert_close(gradients_of(moe, case, x, tensors), clean, rtol=0, atol=0)
 
 
+def test_a_row_of_nan_reaches_only_its_own_token_and_experts(device):
+    x, tensors, _ = leaves(CASES["plain"], device)
+    x.data[3] = torch.nan
+    result = moe(CASES["plain"].spec, x, tensors)
+    result.y.sum().backward()
+    assert x.grad.isnan().any(1).nonzero().tolist() == [[3]]
+    spoilt = tensors["down"].grad.isnan().flatten(1).any(1).nonzero().flatten()
+    assert sorted(result.ids[3].tolist()) == spoilt.tolist()
+
+
 @pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrt_softplus"])
 def test_scores_that_underflow_give_finite_gradients(score):
     case = Case(Routing(E, K, score, normalize=True), extras="logits replay")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefuse._spec import Routing
 from moefuse._torch import formulas
 from moefuse._torch.experts import backward_of_experts
 from moefuse._torch.forward import form_of
@@ -16,6 +17,9 @@ from moefuse._torch.registration import ROUTE
 from moefuse._torch.slots import EveryToken, SlotsByExpert
 from moefuse._torch.spec import SHARED, ExpertsOptions, Spec, as_stacks
 from moefuse._torch.weights import compute_dtype, is_frozen
+
+# Without these, each slot has an expert that is held here.
+_MAY_SKIP_SLOTS = frozenset(("ids", "replay", "token_ids", "bias_rows", "skip", "expert_map"))
 
 
 def remember_moe(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -87,7 +91,7 @@ class _Pass:
         if dweights is not None and has_choice:
             self._add("weights", dweights)
         elif dweights is not None:
-            self._through_router(ids, dweights)
+            self._through_router(ids, weights, dweights)
 
     def _through_routed(self, ids: Tensor, weights: Tensor, dy: Tensor) -> Tensor:
         """Returns the gradient of `weights`."""
@@ -99,7 +103,9 @@ class _Pass:
             table = self._tensors["expert_map"]
             is_known = (ids >= 0) & (ids < table.shape[0])
             ids = torch.where(is_known, table[ids * is_known], -1)
-        dweights = self._through_experts("", options, SlotsByExpert(ids, held), weights, dy)
+        may_skip = options.identity_experts or not _MAY_SKIP_SLOTS.isdisjoint(self._tensors)
+        slots = SlotsByExpert(ids, held, all_reach_one=not may_skip)
+        dweights = self._through_experts("", options, slots, weights, dy)
         if not options.identity_experts:
             return dweights
         is_identity = (ids >= held) & (ids < held + options.identity_experts)
@@ -145,12 +151,28 @@ class _Pass:
             self._add(prefix + name, gradient.reshape(self._tensors[prefix + name].shape))
         return dweights
 
-    def _through_router(self, ids: Tensor, dweights: Tensor) -> None:
+    def _through_router(self, ids: Tensor, weights: Tensor, dweights: Tensor) -> None:
         tensors, routing = self._tensors, self._spec.routing
         assert routing is not None
         source = next(name for name in ("logits", "router_input", "x") if name in tensors)
         if not self._wanted & {source, "router_weight", "logit_bias", "expert_scale"}:
             return
+        if formulas.is_softmax_of_chosen(routing) and "expert_scale" not in tensors:
+            dlogits = formulas.through_softmax(routing, ids, weights, dweights)
+        else:
+            dlogits = self._through_scores(routing, source, ids, dweights)
+        if "logit_bias" in self._wanted:
+            self._add("logit_bias", dlogits.sum(0))
+        if source == "logits":
+            self._add("logits", dlogits)
+        else:
+            self._through_linear(source, "router_weight", dlogits)
+
+    def _through_scores(
+        self, routing: Routing, source: str, ids: Tensor, dweights: Tensor
+    ) -> Tensor:
+        """Returns the gradient of the logits, which it computes again from `source`."""
+        tensors = self._tensors
         logits = tensors[source].float()
         if source != "logits":
             logits = logits @ tensors["router_weight"].float().T
@@ -165,12 +187,7 @@ class _Pass:
                 self._add("expert_scale", each.sum(0))
             dweights = dweights * tensors["expert_scale"][chosen]
         (dlogits,) = torch.autograd.grad(unscaled, logits, dweights)
-        if "logit_bias" in self._wanted:
-            self._add("logit_bias", dlogits.sum(0))
-        if source == "logits":
-            self._add("logits", dlogits)
-        else:
-            self._through_linear(source, "router_weight", dlogits)
+        return dlogits
 
     def _through_linear(self, rows: str, matrix: str, gradient: Tensor) -> None:
         """In FP32 unless both are BF16, where PyTorch's own `linear` would round as much."""

@@ -29,7 +29,6 @@ def backward_of_experts(
     dtype = compute_dtype(x)
     gradients: dict[str, Tensor] = {}
     weight = slots.of_slots(weights).to(dtype)
-    one = torch.ones_like(weight)
 
     def add_matrix(name: str, doutputs: Tensor, inputs: Tensor) -> None:
         # In the weights' own layout, since autograd would otherwise copy it into that.
@@ -50,7 +49,8 @@ def backward_of_experts(
     if "down" in wanted:
         add_matrix("down", doutputs, hidden if options.weight_on_input else hidden * weight)
     if "down_bias" in wanted:
-        gradients["down_bias"] = slots.total(doutputs, one if options.weight_on_input else weight)
+        share = torch.ones_like(weight) if options.weight_on_input else weight
+        gradients["down_bias"] = slots.total(doutputs, share)
     if not options.weight_on_input:
         dweight = _dot(dhidden, hidden)
         if "down_bias" in stacks:
@@ -63,7 +63,7 @@ def backward_of_experts(
         if name in wanted:
             add_matrix(name, gradient, inputs)
         if f"{name}_bias" in wanted:
-            gradients[f"{name}_bias"] = slots.total(gradient, one)
+            gradients[f"{name}_bias"] = slots.total(gradient, torch.ones_like(weight))
     if "x" in wanted or options.weight_on_input:
         dinputs = slots.times(dprojected["gate_up"], first["gate_up"])
         if "up" in first:

@@ -31,9 +31,25 @@ def routing_weights(routing: Routing, logits: Tensor, ids: Tensor) -> Tensor:
         scores = functional.softplus(logits.gather(1, chosen)).clamp_min(_TINY).sqrt()
     scores = scores.masked_fill(ids < 0, 0)
     if routing.normalize:
-        total = scores.sum(1, keepdim=True).clamp_min(routing.norm_min) + routing.norm_eps
+        total = scores.sum(1, keepdim=True)
+        if routing.norm_min or routing.norm_eps:
+            total = total.clamp_min(routing.norm_min) + routing.norm_eps
         scores = scores / total.masked_fill(total < _TINY, 1)
-    return scores * routing.scale
+    return scores if routing.scale == 1 else scores * routing.scale
+
+
+def is_softmax_of_chosen(routing: Routing) -> bool:
+    """Then the weights alone give the logits' gradient, and the router need not run again."""
+    is_plain_norm = routing.normalize and not (routing.norm_min or routing.norm_eps)
+    return routing.score == "softmax" and is_plain_norm and routing.scale != 0
+
+
+def through_softmax(routing: Routing, ids: Tensor, weights: Tensor, dweights: Tensor) -> Tensor:
+    """The gradient of all logits. A skipped slot has a weight of 0, and so adds nothing."""
+    terms = weights * dweights
+    chosen = terms.addcmul(weights, terms.sum(1, keepdim=True), value=-1 / routing.scale)
+    zeros = weights.new_zeros((ids.shape[0], routing.num_experts))
+    return zeros.scatter_add_(1, ids.clamp_min(0).long(), chosen)
 
 
 def activate(activation: Activation, *parts: Tensor) -> Tensor:

@@ -19,20 +19,22 @@ class SlotsByExpert:
     """The T * k slots, sorted by expert.
 
     Slots that reach no expert come last. Products neither read nor write their rows, which may
-    therefore hold anything.
+    therefore hold anything. A caller that knows there are none saves the host a dozen launches.
     """
 
-    def __init__(self, ids: Tensor, experts: int) -> None:
+    def __init__(self, ids: Tensor, experts: int, all_reach_one: bool) -> None:
         self._shape = ids.shape
-        self._is_live = (ids >= 0) & (ids < experts)
+        self._is_dead = None if all_reach_one else (ids < 0) | (ids >= experts)
+        if self._is_dead is not None:
+            ids = ids.masked_fill(self._is_dead, experts)
         # A radix sort takes a pass for each byte of its keys.
-        keys = torch.where(self._is_live, ids, experts).to(torch.int16).flatten()
+        keys = ids.to(torch.int16).flatten()
         self._experts, self._slots = keys.sort(stable=True)
         self._tokens = self._slots // ids.shape[1]
         every = torch.arange(experts, dtype=torch.int16, device=ids.device)
         self._ends = torch.searchsorted(self._experts, every, right=True, out_int32=True)
         rows = torch.arange(keys.shape[0], device=ids.device)
-        self._rows = torch.empty_like(rows).scatter_(0, self._slots, rows).view(ids.shape)
+        self._rows = torch.empty_like(rows).scatter_(0, self._slots, rows)
 
     def of_tokens(self, values: Tensor) -> Tensor:
         """From [T, N]."""
@@ -47,24 +49,25 @@ class SlotsByExpert:
         return values.index_select(0, self._experts.clamp_max(values.shape[0] - 1).int())
 
     def to_slots(self, column: Tensor) -> Tensor:
-        return torch.where(self._is_live, column[self._rows, 0], 0)
+        values = column.index_select(0, self._rows).view(self._shape)
+        return values if self._is_dead is None else values.masked_fill_(self._is_dead, 0)
 
     def to_tokens(self, rows: Tensor) -> Tensor:
         """The sum over each token's slots. This overwrites a row that belongs to no expert."""
-        # If any slot is dead then the last row is, and it stands in for them all as zeros.
-        rows[-1:].masked_fill_(~self._is_live.all(), 0)
-        sources = self._rows.masked_fill(~self._is_live, rows.shape[0] - 1)
-        return rows.index_select(0, sources.flatten()).view(*self._shape, rows.shape[1]).sum(1)
+        sources = self._rows
+        if self._is_dead is not None:
+            # If any slot is dead then the last row is, and it stands in for them all as zeros.
+            rows[-1:].masked_fill_(self._is_dead.any(), 0)
+            sources = sources.masked_fill(self._is_dead.flatten(), rows.shape[0] - 1)
+        return rows.index_select(0, sources).view(*self._shape, rows.shape[1]).sum(1)
 
     def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Each row of [S, K] times its expert's matrix of [E, K, N]."""
-        product: Tensor = _grouped_product(rows, matrices, self._ends)
-        return product
+        return _grouped_product(rows, matrices, self._ends)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
         """[E, M, N]: each expert's sum of outer products, from [S, M] and [S, N]."""
-        product: Tensor = _grouped_product(left.T, right, self._ends)
-        return product
+        return _grouped_product(left.T, right, self._ends)
 
     def total(self, rows: Tensor, column: Tensor) -> Tensor:
         """[E, N]: each expert's sum of its rows, times their entries of `column`."""
@@ -89,12 +92,22 @@ class EveryToken:
         return column.to(rows.dtype).T @ rows
 
 
-# An operator, so that a tracer does not meet the loop, whose bounds are data.
-@torch.library.custom_op("moefuse::grouped_product", mutates_args=())
 def _grouped_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """`torch.nn.functional.grouped_mm`, for any device, dtype and alignment."""
-    if a.is_cuda and a.numel() and len(ends) <= _MOST_GROUPS and hasattr(functional, "grouped_mm"):
+    if (
+        a.is_cuda
+        and a.numel()
+        and ends.shape[0] <= _MOST_GROUPS
+        and hasattr(functional, "grouped_mm")
+    ):
         return functional.grouped_mm(a, b, offs=ends)
+    product: Tensor = _product_by_experts(a, b, ends)
+    return product
+
+
+# An operator, so that a tracer does not meet the loop, whose bounds are data.
+@torch.library.custom_op("moefuse::product_by_experts", mutates_args=())
+def _product_by_experts(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     product = _empty_product(a, b, ends)
     bounds = [0, *ends.tolist()]
     for expert, (start, end) in enumerate(pairwise(bounds)):
@@ -111,4 +124,4 @@ def _empty_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty((*(ends.shape if b.dim() == 2 else ()), a.shape[0], b.shape[-1]))
 
 
-_grouped_product.register_fake(_empty_product)
+_product_by_experts.register_fake(_empty_product)
