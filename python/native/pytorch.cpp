@@ -23,6 +23,13 @@ PyObject* tuple_of(const Dims& values) {
   return tuple;
 }
 
+// Drops `answer`, which is null after a failure.
+bool is_false(PyObject* answer) {
+  const bool result = answer != nullptr && Py_IsFalse(answer) != 0;
+  Py_DecRef(answer);
+  return result;
+}
+
 Dims packed_strides(const Dims& shape) {
   Dims strides = shape;
   std::int64_t stride = 1;
@@ -63,7 +70,9 @@ PyTorch::PyTorch(PyObject* parts)
       empty_strided_cuda_(PyDict_GetItemString(parts, "empty_strided_cuda")),
       current_device_(PyDict_GetItemString(parts, "current_device")),
       increment_version_(PyDict_GetItemString(parts, "increment_version")),
-      observers_(PyDict_GetItemString(parts, "observers")) {
+      observers_(PyDict_GetItemString(parts, "observers")),
+      has_function_mode_(PyDict_GetItemString(parts, "has_function_mode")),
+      traces_before_dispatch_(PyDict_GetItemString(parts, "traces_before_dispatch")) {
   Py_IncRef(parts);
 }
 
@@ -93,9 +102,7 @@ bool PyTorch::lies_at(PyObject* tensor, PyObject* address) const {
 }
 
 bool PyTorch::requires_grad(PyObject* tensor) const {
-  PyObject* const answer = PyObject_GetAttr(tensor, requires_grad_name_);
-  Py_DecRef(answer);
-  return answer == nullptr || Py_IsFalse(answer) == 0;
+  return !is_false(PyObject_GetAttr(tensor, requires_grad_name_));
 }
 
 // The usual answers are False and small integers, of which CPython has one each.
@@ -106,7 +113,8 @@ bool PyTorch::is_observed() const {
     Py_DecRef(answer);
     if (!is_usual) return true;
   }
-  return false;
+  return !is_false(PyObject_CallNoArgs(has_function_mode_)) &&
+         !is_false(PyObject_CallNoArgs(traces_before_dispatch_));
 }
 
 bool PyTorch::note_write(PyObject* tensor) const {

@@ -48,6 +48,8 @@ class PyTorch {
   PyObject* current_device_;
   PyObject* increment_version_;
   PyObject* observers_;
+  PyObject* has_function_mode_;
+  PyObject* traces_before_dispatch_;
   PyObject* requires_grad_name_ = PyUnicode_InternFromString("requires_grad");
   PyObject* dtype_name_ = PyUnicode_InternFromString("dtype");
   // A model's layers all make the same one. A call takes it out while using it, because there may

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/fail.h"
+#include "cuda/device.h"
 #include "cuda/scratch.h"
 
 namespace moefuse::python {
@@ -22,13 +23,14 @@ thread_local bool is_on_pytorch_stream = true;
 // PyTorch allocates for the current stream of its current device.
 void* allocate(int device, std::size_t bytes) {
   if (!is_on_pytorch_stream) return nullptr;
+  static const bool has_other_devices = cuda::device_count() > 1;
   void* guard = nullptr;
-  if (pytorch.enter_device(device, &guard) != 0) {
+  if (has_other_devices && pytorch.enter_device(device, &guard) != 0) {
     fail<DeviceError>("PyTorch cannot use cuda:{}", device);
   }
   void* memory = nullptr;
   const int status = pytorch.allocate(bytes, &memory);
-  pytorch.leave_device(guard);
+  if (guard != nullptr) pytorch.leave_device(guard);
   if (status != 0) {
     // In PyTorch's words, which searches for a batch size look for.
     fail<DeviceError>(

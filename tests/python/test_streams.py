@@ -54,18 +54,18 @@ def test_two_layers_on_two_streams(layer):
 
 
 @pytest.mark.parametrize("count", [1, 512])
-def test_a_warm_call_allocates_only_its_result(layer, count):
+def test_a_warm_call_allocates_only_its_result_and_scratch(layer, count):
     x = tokens(count).cuda()
     out = layer(x)
 
     def allocations():
         return torch.cuda.memory_stats()["allocation.all.allocated"]
 
-    before = allocations()
+    before, held = allocations(), torch.cuda.memory_allocated()
     layer(x, out=out)
-    assert allocations() == before
+    assert (allocations(), torch.cuda.memory_allocated()) == (before + 1, held)
     layer(x)
-    assert allocations() == before + 1
+    assert allocations() == before + 3
 
 
 def test_graph_follows_its_input(layer):

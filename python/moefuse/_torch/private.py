@@ -61,9 +61,11 @@ def shortcut_parts() -> dict[str, Any]:
         "observers": (
             *(private("_is_tracing"), False),
             *(private("_len_torch_dispatch_stack"), 0),
-            *(partial(is_key_included, private("DispatchKey", "PreDispatch")), False),
             *(partial(getattr, forward_ad, "_current_level"), -1),
         ),
+        # A tracer that runs before the dispatcher also has a function mode, which is quicker to ask.
+        "has_function_mode": private("_is_torch_function_mode_enabled"),
+        "traces_before_dispatch": partial(is_key_included, private("DispatchKey", "PreDispatch")),
     }
 
 
