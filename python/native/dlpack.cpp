@@ -16,8 +16,8 @@ namespace moefuse::python {
 namespace {
 
 struct KnownDType {
-  DLDataTypeCode code;
-  int bits;
+  std::uint8_t code;
+  std::uint8_t bits;
   DType dtype;
 };
 
@@ -152,7 +152,7 @@ DLDataType dlpack_type_of(DType dtype) {
   if (dtype == DType::kF8E8M0 || values_per_element(dtype) == 2) return {kDLUInt, 8, 1};
   const auto* const known = std::ranges::find(kDTypes, dtype, &KnownDType::dtype);
   if (known == kDTypes.end()) fail("dtype: expected one that DLPack has, got {}", to_string(dtype));
-  return {known->code, static_cast<std::uint8_t>(known->bits), 1};
+  return {known->code, known->bits, 1};
 }
 
 DLDataType parse_dlpack_type(std::string_view name) {

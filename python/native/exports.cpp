@@ -88,7 +88,7 @@ TVMFFIAny make_tensor(const Tensor& view, DLDataType dtype) {
 // Under some dtype of the same size, for what has no use for the values.
 DLTensor as_plain_words(DLTensor tensor) {
   const int bits = tensor.dtype.bits * tensor.dtype.lanes;
-  const DLDataTypeCode code = bits == 8 ? kDLFloat8_e4m3fn : bits == 16 ? kDLFloat : kDLInt;
+  const std::uint8_t code = bits == 8 ? kDLFloat8_e4m3fn : bits == 16 ? kDLFloat : kDLInt;
   tensor.dtype = {code, static_cast<std::uint8_t>(bits), 1};
   return tensor;
 }

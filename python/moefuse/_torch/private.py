@@ -63,7 +63,7 @@ def shortcut_parts() -> dict[str, Any]:
             *(private("_len_torch_dispatch_stack"), 0),
             *(partial(getattr, forward_ad, "_current_level"), -1),
         ),
-        # A tracer that runs before the dispatcher also has a function mode, which is quicker to ask.
+        # A tracer that runs before the dispatcher has a function mode, which is quicker to find.
         "has_function_mode": private("_is_torch_function_mode_enabled"),
         "traces_before_dispatch": partial(is_key_included, private("DispatchKey", "PreDispatch")),
     }
