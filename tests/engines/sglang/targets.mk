@@ -7,9 +7,11 @@ SGLANG_NEEDS := aiohttp compressed-tensors==0.18.0 dill einops fastapi ipython j
   setproctitle torchvision==0.26.0 uvicorn
 SGLANG_NEEDS_0.5.17 := openai==2.6.1 transformers==5.12.1 xgrammar==0.2.1
 SGLANG_NEEDS_1.0.1 := blake3 meteorjson openai==2.8.0 transformers==5.19.0 xgrammar==0.2.9
+# The whole of SGLang 0.5.17 and its pins, for a GPU.
+WHOLE_SGLANG := $(abspath $(SGLANG_CACHE))/whole
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: test-sglang
+.PHONY: test-sglang test-sglang-gpu
 
 # Where it sees a GPU, SGLang imports kernels that these environments lack.
 test-sglang: export CUDA_VISIBLE_DEVICES :=
@@ -17,6 +19,11 @@ test-sglang: build $(SGLANG_VERSIONS:%=$(SGLANG_CACHE)/%/.installed)
 	for version in $(SGLANG_VERSIONS); do \
 	  $(RUN) $(SGLANG_CACHE)/$$version/bin/python -m pytest tests/engines/sglang || exit; \
 	done
+
+test-sglang-gpu: build-tools
+	test -x $(WHOLE_SGLANG)/bin/python || $(PYTHON) -m venv $(WHOLE_SGLANG)
+	$(subst $(PYTHON),$(WHOLE_SGLANG)/bin/python,$(PIP_INSTALL)) sglang==0.5.17 pytest .
+	PATH="$(WHOLE_SGLANG)/bin:$$PATH" python -m pytest -s tests/engines/sglang
 
 $(SGLANG_CACHE)/%/.installed: tests/engines/sglang/targets.mk | $(VENV)/.installed-test
 	$(PYTHON) -m venv --clear --without-pip $(@D)

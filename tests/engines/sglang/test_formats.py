@@ -45,6 +45,13 @@ def as_deepseek_fp4(suffix, tensor):
     return {"weight_scale_inv": tensor.view(torch.float8_e8m0fnu)}
 
 
+def as_mxfp8(suffix, tensor):
+    if suffix == "weight_scale":
+        return {"weight_scale_inv": tensor}
+    codes = torch.stack([tensor & 15, tensor >> 4], -1).flatten(1)
+    return {"weight": checkpoints.E2M1[codes.long()].to(torch.float8_e4m3fn)}
+
+
 def as_compressed_blocks(suffix, tensor):
     return {suffix.removesuffix("_inv"): tensor}
 
@@ -73,6 +80,7 @@ FORMATS = {
         with_input_scales,
     ),
     "w8a8_fp8": ({"quant_method": "w8a8_fp8"}, "fp8_channel", None),
+    "mxfp8": ({"quant_method": "mxfp8", "activation_scheme": "dynamic"}, "mxfp4", as_mxfp8),
     "gptq": (GPTQ, "int4", as_gptq),
 }
 # Its model has a loader of its own, which test_models.py runs.
@@ -120,6 +128,11 @@ def test_reads_the_engines_own_parameters(name):
         if attribute.startswith("w2_"):
             parameter.data.zero_()
     assert not block(*arguments).any()
+
+
+def test_says_that_it_leaves_out_static_input_scales():
+    description = running(*make("modelopt")).experts.moefuse.description()
+    assert description == "fp8 without its static input scales, experts alone"
 
 
 def summed_over_ranks(kind, size, config, checkpoint, arguments, **options):

@@ -126,6 +126,16 @@ def test_warns_of_a_version_with_other_hooks(monkeypatch, caplog):
     assert "_initialize_model" in caplog.text
 
 
+@pytest.mark.parametrize(("version", "hooked"), [("1.0.2", 0), ("1.0.1.post1", 2)])
+def test_stays_out_of_other_releases(version, hooked, monkeypatch, caplog):
+    targets = []
+    monkeypatch.setattr(hooks, "__version__", version)
+    monkeypatch.setattr(HookRegistry, "register", lambda target, *_: targets.append(target))
+    hooks.install()
+    assert len(targets) == hooked
+    assert (f"moefuse runs nothing: SGLang {version} is not" in caplog.text) == (not hooked)
+
+
 def test_imports_nothing_heavy_without_the_variable():
     program = (
         "import sys; from importlib.metadata import entry_points;"

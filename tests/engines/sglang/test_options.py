@@ -85,6 +85,17 @@ def test_option_means_the_same_to_sglang(name, checkpoint):
     assert worst_error(stock(*arguments), expected) < 2 * BOUND
 
 
+@only_new
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("gelu_tanh", lambda gate: gelu(gate, approximate="tanh")), ("silu_rounded", silu)],
+)
+def test_newer_activation(name, function, checkpoint):
+    block, arguments = running(None, checkpoint, activation=name), call()
+    expected = checkpoint.expected(*arguments, lambda gate, up: function(gate) * up)
+    assert worst_error(block(*arguments), expected) < BOUND
+
+
 def test_experts_without_a_gate(checkpoint):
     tensors = {name: value for name, value in checkpoint.tensors.items() if "gate" not in name}
     options, arguments = {"activation": "relu2", "is_gated": False}, call()

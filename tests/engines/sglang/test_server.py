@@ -103,6 +103,19 @@ def test_deterministic_mode_and_captured_routing(qwen, tmp_path):
     assert (ids[..., 0] != ids[..., 1]).all()
 
 
+def test_prefill_graphs_that_torch_compile_cuts(qwen, tmp_path):
+    flags = "--cuda-graph-backend-prefill", "tc_piecewise"
+    with Server(qwen, tmp_path / "moefuse", *flags) as server:
+        answers = server.generate(PROMPTS, NEW_TOKENS)
+        # These prompts are longer than the largest graph.
+        eager = rescored(server, answers)
+        log = server.log.read_text()
+    assert "moefuse runs 2 of 2" in log
+    assert "backend=tc_piecewise" in log
+    # Wrong experts move these by over 1.
+    assert (log_probabilities(answers) - eager).abs().mean() < 0.1
+
+
 def test_wakes_from_released_memory(qwen, tmp_path):
     with Server(qwen, tmp_path / "moefuse", "--enable-memory-saver") as server:
         before = log_probabilities(server.generate(PROMPTS[:1], NEW_TOKENS))

@@ -23,7 +23,6 @@ class LayerExperts:
     """What stands in for the `apply` of a layer's quant method."""
 
     def __init__(self, layer: Any, layout: Layout) -> None:
-        self.format = layout.recipe.format
         self._layer, self._layout = layer, layout
         self._scale = output_scale(layer, layout.recipe)
         self._binding = Binding(self.build)
@@ -33,6 +32,11 @@ class LayerExperts:
     def build(self, tensors: Tensors) -> Experts:
         arguments = views(self._layout, self._layer, tensors)
         return self._layout.recipe.experts(arguments, output_scale=self._scale)
+
+    def description(self) -> str:
+        has_input_scales = getattr(self._layer, "w13_input_scale", None) is not None
+        caveat = " without its static input scales" if has_input_scales else ""
+        return f"{self._layout.recipe.format}{caveat}, experts alone"
 
     def warm(self) -> None:
         # A few models leave k to their router. Their first call compiles.

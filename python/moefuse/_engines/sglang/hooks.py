@@ -17,7 +17,8 @@ from sglang import __version__
 
 logger = logging.getLogger("moefuse")
 
-_TESTED = ("0.5.17", "1.0.1")
+# What a layer's options and inputs mean changes from one release to the next, unannounced.
+_RELEASES = ("0.5.17", "1.0.1")
 _BUILD = "sglang.srt.model_loader.loader._initialize_model"
 _LOAD = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
 _LAYER = "sglang.srt.layers.moe.fused_moe_triton.FusedMoE"
@@ -29,12 +30,20 @@ _FIRST_PARAMETERS = {
 
 
 def install() -> None:
-    for target, parameters in _FIRST_PARAMETERS.items():
-        if _parameters(target)[: len(parameters)] != parameters:
-            logger.warning("moefuse runs nothing: SGLang %s has another %s.", __version__, target)
-            return
+    if difference := _difference():
+        logger.warning("moefuse runs nothing: SGLang %s %s.", __version__, difference)
+        return
     HookRegistry.register(_BUILD, _after_build, HookType.AFTER)
     HookRegistry.register(_LOAD, _after_load, HookType.AFTER)
+
+
+def _difference() -> str | None:
+    if __version__.partition("+")[0].partition(".post")[0] not in _RELEASES:
+        return f"is not {' or '.join(_RELEASES)}"
+    for target, parameters in _FIRST_PARAMETERS.items():
+        if _parameters(target)[: len(parameters)] != parameters:
+            return f"has another {target}"
+    return None
 
 
 def _parameters(target: str) -> list[str]:
@@ -69,14 +78,11 @@ def _after_load(result: None, runner: Any, *_: Any, **__: Any) -> None:
             declined.append(outcome)
         else:
             outcome.warm()
-            taken.append(f"{outcome.format}, experts alone")
+            taken.append(outcome.description())
 
     if get_parallel().tp_rank == 0:
-        line = summary("SGLang", taken, declined)
-        is_tested = __version__ in _TESTED
-        if not is_tested:
-            line += f" It is tested with SGLang {' and '.join(_TESTED)}, and not {__version__}."
-        logger.log(logging.INFO if taken and is_tested and not declined else logging.WARNING, line)
+        level = logging.INFO if taken and not declined else logging.WARNING
+        logger.log(level, summary("SGLang", taken, declined))
 
 
 def _layers(model: torch.nn.Module) -> list[tuple[Any, Any]]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-from sglang.srt.layers.moe.token_dispatcher import StandardDispatchOutput
 from sglang.srt.lora.utils import get_normalized_target_modules
 from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 from sglang.srt.utils import is_cpu
@@ -27,7 +26,6 @@ _KNOWN_OPTIONS = (
     *("activation", "is_gated", "gate_up_interleaved", "silu_mul_keep_fp32"),
     *("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit"),
 )
-_KNOWN_INPUTS = {"hidden_states", "hidden_states_scale", "hidden_states_pre_quant", "topk_output"}
 # The modules of sglang.srt.models whose blocks hand their experts' weights to other kernels.
 _OWN_KERNELS = {"beam", "inkling_common"}
 
@@ -49,7 +47,6 @@ def require_plain_engine(load_config: Any) -> None:
         "context parallelism on the tensor-parallel group": getattr(
             parallel, "enable_cp_tp_group_sharing", False
         ),
-        "a version with other inputs": set(StandardDispatchOutput._fields) != _KNOWN_INPUTS,
     }
     for reason, applies in obstacles.items():
         if applies:
