@@ -202,7 +202,12 @@ def test_autocast_changes_nothing_on_the_cpu(moe):
     [
         lambda moe: torch.export.export(moe, (X,)).module(),
         lambda moe: torch.compile(moe, backend="moefuse", fullgraph=True),
-        lambda moe: torch.jit.trace(moe, X),
+        pytest.param(
+            lambda moe: torch.jit.trace(moe, X),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="PyTorch has dropped it"
+            ),
+        ),
         pytest.param(lambda moe: torch.compile(moe, fullgraph=True), marks=pytest.mark.full),
     ],
     ids=["export", "moefuse", "jit", "inductor"],

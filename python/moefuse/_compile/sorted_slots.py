@@ -37,7 +37,7 @@ class Role(Enum):
     SORT = auto()
     COUNTS = auto()
     ENDS = auto()
-    BLANK = auto()  # Memory for the inverse.
+    BLANK = auto()  # Memory in which the sort is undone.
     INVERSE_SORT = auto()
     INVERSE = auto()  # Each slot's row.
     RESULT = auto()  # Rows that are back in the order of the slots.
@@ -113,6 +113,12 @@ class _Roles:
             return Role.ROWS if first is Role.PARTS else first and parts[first][which]
         if node.target is aten.index.Tensor:
             return self._of_lookup(node, first)
+        if node.target is aten.empty_like.default:
+            return Role.BLANK if first in (Role.ORDER, Role.ROWS) else None
+        if node.target is aten.index_copy.default:
+            sources = [*map(self._get, node.args)]
+            undoes = sources == [Role.BLANK, None, Role.ORDER, Role.ROWS] and node.args[1] == 0
+            return Role.RESULT if undoes else None
         if first is Role.ROWS or Role.ROWS in map(self._get, node.all_input_nodes):
             return self._of_rows(node, first)
         return self._of_bookkeeping(node, first)
@@ -166,9 +172,7 @@ class _Roles:
         if first is Role.ORDER:
             if target is aten.floor_divide.default and isinstance(rest[0], int):
                 return Role.TOKENS
-            if target in _SORTS and _is_rising(node):
-                return Role.INVERSE_SORT
-            return Role.BLANK if target is aten.empty_like.default else None
+            return Role.INVERSE_SORT if target in _SORTS and _is_rising(node) else None
         if first is Role.BLANK and target is aten.index_put.default and len(rest) == 2:
             sizes = {hint(_value(n).shape[0]) for n in (node, rest[1]) if _value(n).dim()}
             counts_up = rest[1].target is aten.arange.default and len(sizes) == 1
@@ -225,6 +229,8 @@ class _Rewriter:
             return node.all_input_nodes[0]
         if node.target is aten.slice.Tensor and _argument(node, 4, "step") == 2:
             return self._half(node)
+        if node.target is aten.index_copy.default:
+            return node.all_input_nodes[-1]
         if node.target is not aten.index.Tensor:
             return None
         table, (index,) = arguments
