@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import checkpoints
-from checkpoints import BOUND, worst_error
+from checkpoints import BOUND, PROJECTIONS, worst_error
 from harness import (
     DEVICE,
     FP8_BOUND,
@@ -128,6 +128,24 @@ def test_reads_the_engines_own_parameters(name):
         if attribute.startswith("w2_"):
             parameter.data.zero_()
     assert not block(*arguments).any()
+
+
+@pytest.mark.parametrize("group", [128, H])
+def test_int4_in_larger_groups(group):
+    """A group as wide as a matrix is a scale for each row."""
+    _, fine = make("int4")
+    tensors, stacks = dict(fine.tensors), []
+    for projection, values in zip(PROJECTIONS, (fine.gate, fine.up, fine.down), strict=True):
+        names = [f"{expert}.{projection}.weight_scale" for expert in range(E)]
+        old = torch.stack([tensors[name] for name in names])
+        new = old[..., :: group // 32]
+        tensors |= dict(zip(names, new, strict=True))
+        codes = values / old.repeat_interleave(32, -1)
+        stacks.append(codes * new.repeat_interleave(group, -1))
+    coarse, arguments = checkpoints.Checkpoint(tensors, *stacks), call()
+    grouping = {"group_size": group} if group < H else {"strategy": "channel", "group_size": None}
+    block = running(varied("int4", **grouping), coarse)
+    assert worst_error(block(*arguments), coarse.expected(*arguments)) < BOUND
 
 
 def test_says_that_it_leaves_out_static_input_scales():
