@@ -1,5 +1,6 @@
 """Prints the host's time for one token's call of a patched Transformers block."""
 
+import argparse
 from functools import partial
 from typing import Any
 
@@ -28,24 +29,29 @@ def model_of(family: str, device: str) -> Any:
         return transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def main(device: str = "cuda") -> None:
+def measure(family: str, device: str) -> None:
+    model = model_of(family, device)
+    report = moefuse.patch(model)
+    assert report.blocks[0].replaced == "block", report
+    block = next(module for module in model.modules() if hasattr(module, "experts"))
+    router = block.gate if hasattr(block, "gate") else block.router
     x = torch.randn(1, 1, HIDDEN, dtype=torch.bfloat16, device=device)
-    print(f"x.neg(): {host_us(x.neg):.1f} us")
-    print(f"{'us':12} {'patched':>8} {'with grad':>10} {'router hook':>12}")
-    for family in FAMILIES:
-        model = model_of(family, device)
-        block = next(module for module in model.modules() if hasattr(module, "experts"))
-        call = partial(block, x)
-        with torch.no_grad():
-            report = moefuse.patch(model)
-            assert report.blocks[0].replaced == "block", report
-            patched = host_us(call)
-        with_grad = host_us(call)
-        router = block.gate if hasattr(block, "gate") else block.router
-        with torch.no_grad(), router.register_forward_hook(lambda *_: None):
-            watched = host_us(call)
-        print(f"{family:12} {patched:8.1f} {with_grad:10.1f} {watched:12.1f}")
+    whole = partial(block, x)
+
+    def show(case: str, call: Any = whole) -> None:
+        print(f"{family:12} {case:20} {host_us(call):6.1f} us", flush=True)
+
+    with torch.no_grad():
+        show("the block")
+        show("x.neg()", x.neg)
+    show("with gradients")
+    with torch.no_grad(), router.register_forward_hook(lambda *_: None):
+        show("with a router hook")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", choices=FAMILIES, help="by default, each in turn")
+    chosen = parser.parse_args().family
+    for name in [chosen] if chosen else FAMILIES:
+        measure(name, "cuda")

@@ -15,6 +15,7 @@ from moefuse._torch import describe, route
 from moefuse._torch.formulas import routing_weights
 from moefuse._torch.spec import parse
 from moefuse._transformers.classes import Fused, warn_of_handing_back
+from moefuse._transformers.experts import takes_experts
 from moefuse._transformers.reader import ATTACHED, Reader
 from moefuse._transformers.tapes import Replays
 
@@ -73,7 +74,9 @@ class FusedRouter(Fused):
         replay = None if replays is None else replays.take(x, num_experts, top_k)
 
         given = [value for value in (*others, *named.values()) if value is not None]
-        if not reason and len(given) == bool(plan.argument) and x.dtype != torch.float64:
+        # A model in a dtype or on a device that the library refuses is all Transformers'.
+        is_taken = not reason and (takes_experts(x) or takes_experts(tensors["router_weight"]))
+        if is_taken and len(given) == bool(plan.argument):
             tensors.update({plan.argument: given[0].reshape(-1)} if given else {})
             try:
                 spec = resized(plan.spec, num_experts, top_k)
