@@ -19,7 +19,7 @@ test-vllm: build $(VLLM_VERSIONS:%=$(VLLM_CACHE)/%/.installed)
 test-vllm-gpu: build-tools
 	test -x $(WHOLE_VLLM)/bin/python || $(PYTHON) -m venv $(WHOLE_VLLM)
 	$(subst $(PYTHON),$(WHOLE_VLLM)/bin/python,$(PIP_INSTALL)) vllm==0.26.0 pytest .
-	PATH="$(WHOLE_VLLM)/bin:$$PATH" python -m pytest -s tests/engines/vllm/test_gpu.py
+	PATH="$(WHOLE_VLLM)/bin:$$PATH" python -m pytest -s tests/engines/vllm/test_gpu*.py
 
 $(VLLM_CACHE)/%/.installed: tests/engines/vllm/install.py | $(VENV)/.installed-test
 	$(PYTHON) $< $* $(abspath $(@D))

@@ -16,8 +16,7 @@ PROJECT = Path(__file__).resolve().parents[2]
 )
 def test_pip_resolves_moefuse_beside(engine):
     command = [sys.executable, "-m", "pip", "install", "--dry-run", "--ignore-installed", "--quiet"]
-    # Of gigabytes of wheels, this fetches only the metadata.
-    command += ["--use-feature=fast-deps", "--report=-", engine, f"{PROJECT}[cuda]"]
+    command += ["--report=-", engine, f"{PROJECT}[cuda]"]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

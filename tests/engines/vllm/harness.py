@@ -19,11 +19,13 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.model_loader import get_model, reload
 from vllm.model_executor.models.registry import ModelRegistry
+from vllm.platforms import current_platform
 
 import checkpoints
 from models import FAMILIES
 
 IS_OLD = vllm.__version__.startswith("0.26")
+DEVICE = torch.device(current_platform.device_type)
 _FACTORY = "FusedMoE" if IS_OLD else "FusedMoEFactory"
 # vLLM 0.36 makes no config for a CPU without it, though only its model runner needs it.
 _CLAIM_TRITON = patch("vllm.triton_utils.HAS_TRITON", True)
@@ -115,7 +117,7 @@ class Loaded:
     @torch.no_grad()
     def __call__(self, x, **context):
         with set_forward_context(None, self.config, **context):
-            return self.block(x)
+            return self.block(x.to(DEVICE)).cpu()
 
     @torch.no_grad()
     def reload(self, tensors):
@@ -128,7 +130,7 @@ class Loaded:
             else:
                 reload.start_reload(self.model)
                 self.model.load_weights(tensors.items())
-                reload.finish_reload(self.model, self.config.model_config, torch.device("cpu"))
+                reload.finish_reload(self.model, self.config.model_config, DEVICE)
 
 
 def load(model, folder, options=None, **arguments):

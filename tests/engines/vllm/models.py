@@ -28,9 +28,11 @@ FAMILIES = {
         "scoring_func": "sigmoid",
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
-        # Plain attention, which vLLM also has on a CPU.
-        "qk_nope_head_dim": 0,
-        "qk_rope_head_dim": 0,
+        "q_lora_rank": None,
+        "kv_lora_rank": HEAD,
+        "qk_nope_head_dim": HEAD // 2,
+        "qk_rope_head_dim": HEAD // 2,
+        "v_head_dim": HEAD,
     },
 }
 _EXPERT_COUNTS = {"qwen3": "num_experts", "deepseek": "n_routed_experts"}
@@ -100,14 +102,26 @@ class Model:
         norms = {"input_layernorm": self.hidden, "post_attention_layernorm": self.hidden}
         if self.family == "qwen3":
             norms |= {"self_attn.q_norm": HEAD, "self_attn.k_norm": HEAD}
+        if self.family == "deepseek":
+            norms["self_attn.kv_a_layernorm"] = HEAD
         parts = {f"{name}.weight": torch.ones(size).bfloat16() for name, size in norms.items()}
-        for letter in "qkvo":
-            parts[f"self_attn.{letter}_proj.weight"] = random(self.hidden, self.hidden)
+        for name, shape in self._projections().items():
+            parts[f"{name}.weight"] = random(*shape)
             if self.family == "gpt_oss":
-                parts[f"self_attn.{letter}_proj.bias"] = random(self.hidden)
+                parts[f"{name}.bias"] = random(self.hidden)
         if self.family == "gpt_oss":
             parts["self_attn.sinks"] = random(self.hidden // HEAD)
         return parts
+
+    def _projections(self):
+        square = self.hidden, self.hidden
+        shapes = {"q_proj": square, "o_proj": square}
+        if self.family == "deepseek":
+            shapes["kv_a_proj_with_mqa"] = 3 * HEAD // 2, self.hidden
+            shapes["kv_b_proj"] = 3 * self.hidden // 2, HEAD
+        else:
+            shapes |= {"k_proj": square, "v_proj": square}
+        return {f"self_attn.{name}": shape for name, shape in shapes.items()}
 
     def _moe(self, block):
         gate = _GATES.get(self.family, "mlp.gate")
@@ -143,7 +157,7 @@ class Model:
             "dtype": "bfloat16",
         }
         if quantisation := checkpoints.CONFIGS[self.kind]:
-            dense = [*(f"self_attn.{letter}_proj" for letter in "qkvo"), "mlp.gate"]
+            dense = [*self._projections(), "mlp.gate"]
             names = [f"model.layers.{i}.{name}" for i in range(self.layers) for name in dense]
             key = "ignore" if "config_groups" in quantisation else "ignored_layers"
             config["quantization_config"] = {**quantisation, key: [*names, "lm_head"]}

@@ -1,11 +1,13 @@
 """What a model or an operator can ask of a layer that moefuse runs."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as functional
 from vllm import envs
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 
 import checkpoints
@@ -173,6 +175,25 @@ def test_captured_routing_is_what_ran(tmp_path, family):
     loaded.runner.router.set_capture_fn(captured.append)
     assert torch.equal(loaded(X), plain)
     assert [ids.tolist() for ids in captured] == [choice(model, X)[0].tolist()]
+
+
+def test_shared_experts_are_called_as_vllm_calls_them(tmp_path):
+    """On a GPU, the order of these calls is what joins the side stream."""
+    loaded = load(replace(MODEL, family="deepseek"), tmp_path)
+    runner, real, orders = loaded.runner, loaded.runner.shared_experts, []
+    for forward in (type(runner)._forward_impl, type(runner)._forward_impl.__wrapped__):
+        runner._modules["_shared_experts"] = shared = Mock(spec=dir(real))
+        with set_forward_context(None, loaded.config):
+            forward(runner, X, X, X)
+        orders.append(shared.mock_calls)
+    assert orders[0] == orders[1]
+    assert len(orders[0]) == 3
+
+
+def test_a_model_in_float16(tmp_path):
+    loaded = load(MODEL, tmp_path, dtype="float16")
+    assert loaded.line.endswith("fp16, gate, top-k and experts.")
+    assert worst_error(loaded(X.half()), expected(MODEL, X)) < BOUND
 
 
 def test_rows_that_pad_a_graphs_batch_are_skipped(tmp_path, monkeypatch):
