@@ -11,6 +11,7 @@ from torch.utils.dlpack import from_dlpack
 
 from moefuse._frameworks import framework_of
 from moefuse._layer import Layer
+from moefuse._native import native
 from moefuse._tensors import borrow
 from moefuse._torch import ExpertsOptions, describe, moe, output
 from moefuse._torch.spec import OF_EXPERTS, OF_ROUTER, SHARED, parse
@@ -136,7 +137,12 @@ class MoE(torch.nn.Module):
 def _shared_with(name: str, tensor: Any) -> Tensor:
     if isinstance(tensor, Tensor):
         return tensor.detach()
-    shared: Tensor = from_dlpack(borrow(name, tensor))
+    view: Any = borrow(name, tensor)
+    # The oldest releases of PyTorch import no 8-bit floats, so those cross as bytes.
+    if str(view.dtype).startswith("float8"):
+        shared = from_dlpack(native.reinterpret(view, "uint8")).view(getattr(torch, view.dtype))
+    else:
+        shared = from_dlpack(view)
     # An optimiser would write to it. What `from_pretrained` has loaded is the library's own.
     is_writable = isinstance(tensor, tvm_ffi.Tensor) or framework_of(tensor, name).can_write(tensor)
     return shared if is_writable else shared.clone()

@@ -64,7 +64,8 @@ def ranked_by_logits(logits, bias):
 
 
 def top_1(logits, bias):
-    return logits.float().softmax(-1).max(dim=-1)[::-1]
+    weights, ids = logits.float().softmax(-1).max(dim=-1)
+    return ids, weights
 
 
 def groups_by_their_best(logits, bias):
@@ -113,6 +114,18 @@ def test_a_change_of_e_k_or_scale_compiles_again_and_a_change_of_t_does_not():
             logits = randn(tokens, experts)
             torch.testing.assert_close(compiled(logits, *rest), router(logits, *rest))
     assert counts == {("routing", "fused"): 4}
+
+
+def test_a_bound_that_is_a_dynamic_integer_is_not_baked_in():
+    def activation(gate, up, limit):
+        return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+    with counting() as counts:
+        compiled = torch.compile(activation, backend="moefuse", fullgraph=True, dynamic=True)
+        for limit in (2, 3):
+            arguments = 4 * randn(5, H), 4 * randn(5, H, seed=1), limit
+            torch.testing.assert_close(compiled(*arguments), activation(*arguments))
+    assert counts == {("activation", "fused"): 2}
 
 
 def masked_with_zero(logits):

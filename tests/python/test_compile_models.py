@@ -30,6 +30,8 @@ def test_a_block_fuses_as_recorded_and_keeps_its_output(family, mode):
 )
 def test_the_default_grouped_mm_fuses_into_one_layer(family, dtype, shapes, device):
     dtype = torch.bfloat16 if device == "cuda" else dtype
+    if (device, dtype) == ("cpu", torch.bfloat16) and torch.__version__ < "2.11":
+        pytest.skip("Transformers then reads addresses, which Dynamo cannot trace")
     block = make_block(family, "grouped_mm").to(device, dtype)
     exact = make_block(family).to(dtype).double()
 

@@ -123,6 +123,7 @@ def test_it_keeps_no_weights_alive_and_only_so_many_layers(monkeypatch):
     del sets
     gc.collect()
     assert all(storage.expired() for storage in storages)
+    del storages
     assert not forward._layers
 
 
@@ -247,3 +248,20 @@ def test_a_captured_call_follows_its_tensors():
     tensors["down"].mul_(2)
     graph.replay()
     assert torch.equal(y, by_a_new_layer(x, tensors))
+
+
+@needs_gpu
+def test_compiled_cuda_graphs_may_make_the_first_call():
+    x, tensors = placed("sigmoid in groups", "cuda")
+    spec, block = CASES["sigmoid in groups"].spec, Block(tensors)
+
+    def both(rows):
+        weights = dict(block.tensors.items())
+        router = {name: weights[name] for name in ("router_weight", "selection_bias")}
+        return output(spec, rows, weights), *route(spec, rows, router)
+
+    compiled = torch.compile(both, mode="reduce-overhead", fullgraph=True)
+    with torch.no_grad():
+        for _ in range(4):
+            tensors["selection_bias"].neg_()
+            torch.testing.assert_close(compiled(x), moe(spec, x, tensors)[:3], rtol=0, atol=0)

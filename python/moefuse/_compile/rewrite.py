@@ -82,6 +82,9 @@ def _guard_spec(view: View, group: dict[str, Any]) -> None:
     """Makes PyTorch compile again if a size that the match rests on changes. T is none of them."""
     for position in group["nodes"]:
         node = view.nodes[position]
+        for bound in (node.lower, node.upper):
+            if isinstance(bound, fx.Node):
+                int(bound.meta["val"])
         if node.op not in AXIS_OPS:
             continue
         extent, *inner = value_of(node.inputs[0]).shape[node.axis :]

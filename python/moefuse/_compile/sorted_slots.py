@@ -21,6 +21,12 @@ _PRODUCTS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.defau
 _SORTS = (aten.sort.default, aten.sort.stable)
 _CASTS = (aten._to_copy.default, aten.clone.default)
 _SLICES = {aten.split.Tensor: 2, aten.split_with_sizes.default: 2, aten.slice.Tensor: 1}
+_WITH_CONSTANTS = (
+    aten.floor_divide.default,
+    aten.histc.default,
+    aten.ge.Scalar,
+    aten.clamp.default,
+)
 _EXACT_FOR_IDS = (torch.int32, torch.int64, torch.float32)
 
 
@@ -168,7 +174,9 @@ class _Roles:
 
     def _of_bookkeeping(self, node: fx.Node, first: Role | None) -> Role | None:
         target = node.target
-        rest: list[Any] = [hint(a) if _is_size(a) else a for a in node.args[1:]]
+        rest: list[Any] = [
+            *(map(_fixed, node.args[1:]) if target in _WITH_CONSTANTS else node.args[1:])
+        ]
         if first is Role.ORDER:
             if target is aten.floor_divide.default and isinstance(rest[0], int):
                 return Role.TOKENS
@@ -185,6 +193,8 @@ class _Roles:
         return self._of_ids(node, rest) if first is Role.IDS else None
 
     def _of_ids(self, node: fx.Node, rest: list[Any]) -> Role | None:
+        if any(isinstance(argument, fx.Node) for argument in rest):
+            return None
         if node.target in _CASTS and _value(node).dtype in _EXACT_FOR_IDS:
             return Role.IDS
         if node.target is aten.histc.default and len(rest) == 3 and rest[1:] == [0, rest[0] - 1]:
@@ -199,8 +209,10 @@ class _Roles:
         return None
 
 
-def _is_size(argument: Any) -> bool:
-    return isinstance(argument, fx.Node) and isinstance(_value(argument), torch.SymInt)
+def _fixed(argument: Any) -> Any:
+    """A symbolic E or k as a number. PyTorch then compiles again if it changes."""
+    is_size = isinstance(argument, fx.Node) and isinstance(_value(argument), torch.SymInt)
+    return int(_value(argument)) if is_size and hint(argument) is not None else argument
 
 
 class _Rewriter:

@@ -29,8 +29,8 @@ class Node:
     count: Any = 0
     factor: float = 1.0
     offset: float = 0.0
-    lower: float = -math.inf
-    upper: float = math.inf
+    lower: Any = -math.inf
+    upper: Any = math.inf
 
 
 def hint(size: Any) -> Any:
@@ -234,7 +234,11 @@ def _translate(source: fx.Node) -> Node | None:
     # A scalar has no axis, though PyTorch lets some ops pretend so.
     if node.inputs and node.op in AXIS_OPS and not _shape(node.inputs[0]):
         return None
-    constants = node.factor, node.offset, node.lower, node.upper, hint(node.start), hint(node.count)
+    constants = (
+        node.factor,
+        node.offset,
+        *map(hint, (node.lower, node.upper, node.start, node.count)),
+    )
     return node if _are_numbers(*constants) else None
 
 
@@ -268,6 +272,7 @@ class View:
                 flat += [0, 0, "", None]
             flat += [any(user.op == "output" for user in source.users), node.axis]
             flat += [hint(node.start), hint(node.count)]
-            flat += [*map(float, (node.factor, node.offset, node.lower, node.upper)), source.name]
+            bounds = hint(node.lower), hint(node.upper)
+            flat += [*map(float, (node.factor, node.offset, *bounds)), source.name]
             flat.append(_mps.holds(value_of(source)))
         return flat

@@ -6,13 +6,14 @@ it was made from, and owns none of it. It is therefore never stale, and keeps no
 
 import weakref
 from collections import OrderedDict
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moefuse._layer import Experts, Layer, unowned
+from moefuse._torch.lasting import lasting
 from moefuse._torch.spec import (
     OF_CALL,
     OF_ROUTER,
@@ -185,8 +186,7 @@ def _keep(key: tuple[Any, ...], x: Tensor, form: Form, tensors: list[Tensor]) ->
     named, copy = form.by_name(tensors), None
     bias = named.get("selection_bias")
     if bias is not None and bias.dtype != torch.float32 and bias.is_floating_point():
-        allocate = _lasting_room if bias.is_cuda else _room
-        copy = named["selection_bias"] = allocate(bias.device, bias.shape, bias.data_ptr())
+        copy = named["selection_bias"] = lasting(bias, bias.shape, torch.float32, bias.data_ptr())
     layer = _make_layer(x, form, named)
     storages = [tensors[place].untyped_storage() for place in form.weights if x.is_cpu]
     kept = _Kept(layer, copy, [weakref.ref(s, partial(_forget, key)) for s in storages])
@@ -201,16 +201,6 @@ def _forget(key: tuple[Any, ...], _: object) -> None:
     kept = _layers.get(key)
     if kept is not None and all(storage() is None for storage in kept.storages):
         _layers.pop(key, None)
-
-
-def _room(device: torch.device, shape: torch.Size, address: int) -> Tensor:
-    """For the FP32 copy of the bias at `address`."""
-    with torch.inference_mode(False):
-        return torch.empty(shape, dtype=torch.float32, device=device)
-
-
-# A CUDA graph, or another stream, may use those E floats after their layer has gone.
-_lasting_room = cache(_room)
 
 
 def _make_layer(
@@ -240,9 +230,9 @@ def _make_experts(tensors: dict[str, Tensor], options: ExpertsOptions, prefix: s
 
 def _idle_experts(x: Tensor, count: int) -> Experts:
     """The library has no router without experts. These are the smallest, and never run."""
-    zeros = x.new_zeros(2 * _NARROWEST * x.shape[1], dtype=torch.bfloat16)
-    down = zeros[: len(zeros) // 2].view(1, -1, _NARROWEST)
-    return Experts(zeros.view(1, 2 * _NARROWEST, -1), down, identity_experts=count - 1)
+    gate_up = lasting(x, (1, 2 * _NARROWEST, x.shape[1]), torch.bfloat16)
+    down = gate_up[:, :_NARROWEST].view(1, -1, _NARROWEST)
+    return Experts(gate_up, down, identity_experts=count - 1)
 
 
 def _run_experts(

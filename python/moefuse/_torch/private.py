@@ -47,7 +47,8 @@ def shortcut_parts() -> dict[str, Any]:
     """For python/native/shortcut.cpp. A part that a release lacks is None."""
 
     def private(*path: str) -> Any:
-        return reduce(lambda owner, name: getattr(owner, name, None), path, torch._C)
+        root: Any = torch._C
+        return reduce(lambda owner, name: getattr(owner, name, None), path, root)
 
     is_key_included = private("_dispatch_tls_is_dispatch_key_included")
     return {
