@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import moefuse
 
+PROMPT = "A mixture of experts is"
 ROUTERS = ".gate.weight", ".router.weight"
 
 
@@ -21,7 +22,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--prompt", default="A mixture of experts is")
     parser.add_argument("--tokens", type=int, default=16)
     arguments = parser.parse_args()
 
@@ -30,7 +30,7 @@ def main() -> None:
     print(moefuse.patch(model))
 
     torch.manual_seed(0)
-    prompt = tokenizer(arguments.prompt, return_tensors="pt").input_ids.to(arguments.device)
+    prompt = tokenizer(PROMPT, return_tensors="pt").input_ids.to(arguments.device)
     with moefuse.record_routing(model) as rollout:
         lengths = {"min_new_tokens": arguments.tokens, "max_new_tokens": arguments.tokens}
         tokens = model.generate(prompt, do_sample=True, **lengths)

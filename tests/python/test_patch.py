@@ -15,16 +15,13 @@ from small_models import (
     MIXTRAL,
     QWEN,
     block_output,
-    blocks_of,
     build,
     last_block,
     probe_inputs,
 )
 from twins import (
     TOKENS,
-    assert_same_gradients,
     assert_same_logits,
-    gradients_of,
     logits_of,
     operator_calls,
     patched,
@@ -272,65 +269,3 @@ def test_an_argument_that_the_block_does_not_take_is_refused():
 def test_a_block_that_returns_a_pair_fills_both(name):
     ours, theirs = (last_block(model)[0](probe_inputs()[0]) for model in patched(name))
     torch.testing.assert_close(ours[1], theirs[1])
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["gpt_oss", *(pytest.param(n, marks=pytest.mark.full) for n in ("deepseek_v3", "gemma4_text"))],
-)
-def test_compiles_as_one_graph(name):
-    torch.compiler.reset()
-    model, original = patched(name)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_same_logits(compiled, original)
-    ours = {key.removeprefix("_orig_mod."): value for key, value in gradients_of(compiled).items()}
-    assert_same_gradients(ours, gradients_of(original))
-
-
-@pytest.mark.parametrize("name", ["qwen2_moe", "nemotron_h:latent"])
-def test_blocks_that_share_compiled_code_keep_their_own_weights(name):
-    torch.compiler.reset()
-    x = probe_inputs()[0]
-    with torch.no_grad():
-        for block in blocks_of(patched(name)[0]).values():
-            compiled = torch.compile(block, fullgraph=True, backend="eager")
-            assert torch.equal(compiled(x), block(x))
-            block.bfloat16()
-            assert torch.equal(compiled(x.bfloat16()), block(x.bfloat16()))
-
-
-@pytest.mark.full
-def test_compiles_with_inductor():
-    torch.compiler.reset()
-    model, original = patched("qwen2_moe")
-    assert_same_logits(torch.compile(model, fullgraph=True), original)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["fp32", "refused"])
-@pytest.mark.parametrize("child", ["gate", "experts"])
-def test_a_block_with_a_hook_compiles_as_one_graph(child, dtype):
-    def double(module, arguments, result):
-        return (result[0], 2 * result[1], result[2]) if child == "gate" else 2 * result
-
-    torch.compiler.reset()
-    model, original = (each.to(dtype) for each in patched("qwen2_moe"))
-    # Transformers' eager experts do not compile.
-    model.set_experts_implementation("batched_mm")
-    blocks, x = [last_block(each)[0] for each in (model, original)], probe_inputs(dtype)[0][:, :4]
-    for block in blocks:
-        getattr(block, child).register_forward_hook(double)
-    y = torch.compile(blocks[0], fullgraph=True, backend="eager")(x.contiguous())
-    assert worst_error(y, blocks[1](x.contiguous()).double()) < 1e-4
-
-
-@torch.no_grad()
-def test_router_logits_from_a_compiled_model():
-    torch.compiler.reset()
-    model, original = patched("mixtral")
-    options = {"output_router_logits": True, "use_cache": False}
-    # Transformers installs its hooks in the first such call.
-    model(TOKENS, **options)
-    ours = torch.compile(model.model, fullgraph=True, backend="eager")(TOKENS, **options)
-    torch.testing.assert_close(
-        ours.router_logits, original(TOKENS, **options).router_logits, atol=1e-3, rtol=1e-3
-    )

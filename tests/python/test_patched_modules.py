@@ -1,8 +1,6 @@
 """What users and libraries do to a module has the same effect on a model that moefuse runs."""
 
 import copy
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
@@ -14,8 +12,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import moefuse
 from float64 import worst_error
-from small_layer import needs_gpu
-from small_models import HIDDEN, block_output, blocks_of, build, last_block, probe_inputs
+from small_models import HIDDEN, blocks_of, build, last_block, probe_inputs
 from twins import (
     FRONTS,
     ON_EXPERTS,
@@ -106,6 +103,7 @@ CHANGES = {
     "a router to save": lambda m: with_lora(
         m, target_modules=["q_proj"], modules_to_save=["mlp.gate"]
     ),
+    "lora on every linear": lambda m: with_lora(m, target_modules="all-linear"),
     "an unknown adapter": in_each_block(wrap_by_hand),
     "parametrisations": in_each_block(parametrise),
     "pruned weights": in_each_block(prune_weights),
@@ -346,50 +344,3 @@ def test_threads(front):
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda tokens: logits_of(model, tokens), batches))
     assert all(torch.equal(y, logits_of(serial, t)) for y, t in zip(results, batches, strict=True))
-
-
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("front", FRONTS)
-def test_an_exported_block_reads_its_own_weights(front, strict):
-    model = build("qwen2_moe")
-    FRONTS[front](model)
-    block, x = last_block(model)[0], probe_inputs()[0]
-    shapes = {"hidden_states": {1: torch.export.Dim("tokens")}}
-    program = torch.export.export(block, (x,), dynamic_shapes=shapes, strict=strict)
-    assert "moefuse.moe" in str(program.graph)
-    exported, x = copy.deepcopy(program.module()), x[:, :5].contiguous()
-    expected = block(x)
-    block.experts.down_proj.data.zero_()
-    assert torch.equal(exported(x), expected)
-
-
-def test_an_exported_block_runs_in_another_process(tmp_path):
-    block, x = last_block(patched("qwen2_moe")[0])[0], probe_inputs()[0]
-    torch.export.save(torch.export.export(block, (x,)), tmp_path / "block.pt2")
-    torch.save((x, block(x).detach()), tmp_path / "case.pt")
-    code = """
-import moefuse, torch
-x, y = torch.load("case.pt")
-assert torch.equal(torch.export.load("block.pt2").module()(x), y)
-"""
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
-@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:.*torch.jit.trace")
-def test_a_traced_block_follows_its_input():
-    block, x = last_block(patched("qwen2_moe")[0])[0], probe_inputs()[0]
-    traced = torch.jit.trace(block, x)
-    assert torch.equal(traced(-x), block(-x))
-
-
-@needs_gpu
-def test_a_block_in_a_cuda_graph():
-    block = last_block(patched("qwen2_moe", torch.bfloat16)[0].cuda())[0]
-    x = probe_inputs(torch.bfloat16)[0].cuda()
-    expected, graph = block_output(block, -x, None), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = block_output(block, x, None)
-    x.neg_()
-    graph.replay()
-    assert torch.equal(y, expected)

@@ -58,6 +58,7 @@ def test_a_layer_by_its_hub_name():
     assert worst_error(layer(x), model.model.layers[5].block_sparse_moe.float()(x).double()) < 1e-4
 
 
+@pytest.mark.filterwarnings("error:moefuse")
 def test_lora_on_attention_and_experts_follows_the_unpatched_loss():
     output = run_example("fine_tune.py", MODEL)
     assert "moefuse runs 24 of 24 MoE blocks" in output

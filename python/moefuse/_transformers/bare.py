@@ -18,11 +18,16 @@ _OF_CALLS = {"forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
 def core_of(module: Any, names: Collection[str]) -> Any:
     """`module`, or if that is a wrapper, the module in it that has the tensors called `names`."""
     parts = {name.partition(".")[0] for name in names}
-    owners = [inner for inner in module.modules() if parts <= _parts_of(inner)]
-    if not owners or owners[0] is module:
+    owners = {path: inner for path, inner in module.named_modules() if parts <= _parts_of(inner)}
+    if not owners or "" in owners:
         return module
-    # An adapter's own matrices may have those names too, but are smaller.
-    return max(owners, key=lambda owner: sum(tensor.numel() for tensor in owner.parameters()))
+
+    # An adapter's own matrices may have those names too.
+    def likelihood(path: str) -> tuple[bool, int]:
+        size = sum(tensor.numel() for tensor in owners[path].parameters())
+        return any(word in path for word in ("base", "orig")), size
+
+    return owners[max(owners, key=likelihood)]
 
 
 def bare(module: Any, names: Collection[str], with_values: bool = True) -> Any:

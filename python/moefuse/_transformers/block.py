@@ -20,7 +20,6 @@ from moefuse._transformers.experts import drop_unread_matrices, takes_experts
 from moefuse._transformers.layout import Latent
 from moefuse._transformers.reader import Reader
 from moefuse._transformers.router import RouterPlan, resized, with_replay
-from moefuse._transformers.tapes import Recordings
 from moefuse._transformers.triton_mxfp4 import forward_by_parts
 
 _FOR_ROUTING = (*OF_ROUTER, "token_ids", "router_input")
@@ -56,7 +55,6 @@ class BlockPlan:
 
 class FusedBlock(Fused):
     moefuse: BlockPlan
-    moefuse_recordings: Recordings | None = None
 
     def forward(self, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
         plan = self.moefuse

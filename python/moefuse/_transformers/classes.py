@@ -18,9 +18,14 @@ _OUTER_CLASSES = ("torch.nn.utils.parametrize", "torch.distributed")
 class Fused(torch.nn.Module):
     """The base of each front: a class whose `forward` goes before that of Transformers' class."""
 
+    # See `tapes`.
+    moefuse_recordings: Any = None
+    moefuse_replays: Any = None
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle cannot find the class by name.
-        return _new_fused, _below_outer_classes(type(self)).__bases__, self.__getstate__()
+        module: Any = self
+        return _new_fused, _below_outer_classes(type(self)).__bases__, module.__getstate__()
 
 
 def own_class(module: Any) -> Any:
@@ -36,7 +41,7 @@ def has_foreign_forward(module: Any) -> bool:
     return forward is not None and forward != MethodType(type(module).forward, module)
 
 
-def take_over(module: Any, front: type[Fused], plan: Any = None) -> None:
+def take_over(module: Any, front: type, plan: Any) -> None:
     _change_class(module, _fused_class(front, own_class(module)))
     module.moefuse = plan
 

@@ -37,7 +37,6 @@ class ExpertsPlan:
 
 class FusedExperts(Fused):
     moefuse: ExpertsPlan
-    moefuse_recordings: Recordings | None = None
 
     def forward(self, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
         plan = self.moefuse

@@ -165,7 +165,8 @@ def _plans(block: Any, layout: Layout, dtype: torch.dtype) -> tuple[BlockPlan, E
         layout = layout.sized_for(plain)
         reader = Reader.of(plain, layout.operands(plain), layout.left_to_pytorch)
         options = layout.experts.options(plain)
-        spec = describe(layout.routing, options, layout.shared and layout.shared.options(plain))
+        shared = layout.shared.options(plain) if layout.shared else None
+        spec = describe(layout.routing, options, shared)
         if triton_mxfp4.holds(block):
             result, manners = probe_triton_block(plain, block, layout, spec, dtype)
         else:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class Reader:
         The module that `is_called` is in its `forward`, so whatever is attached to it has run.
         """
         for name, value in self.options:
-            if getattr(module, name, None) != value:
+            if getattr(module, name, None) != value and not _is_incomparable(value):
                 return f"its {name} has changed; call moefuse.patch again"
         parameters = module._parameters
         for name in self.absent:
@@ -73,7 +74,7 @@ class Reader:
         for name, operand in self.operands:
             tensor = parameters.get(name)
             if tensor is None:
-                tensor = getattr(module, name, None) if is_called else _stored(module, name)
+                tensor = _other_tensor(module, name, may_compute=is_called)
             if type(tensor) not in _PLAIN and not _stands_for_plain(tensor):
                 fault = f"is a {type(tensor).__name__}" if is_called else ATTACHED
                 return f"its {name} {fault}"
@@ -102,9 +103,19 @@ def _is_option(name: str, value: Any) -> bool:
     return (is_constant or callable(value)) and not _NO_OPTION.fullmatch(name)
 
 
-def _stored(module: Any, name: str) -> Any:
-    """Unlike `getattr`, this evaluates no parametrisation."""
-    return module._buffers[name] if name in module._buffers else module.__dict__.get(name)
+def _is_incomparable(value: Any) -> bool:
+    """Dynamo finds a `partial`, such as the one in Transformers' GELU, unequal to itself."""
+    return isinstance(value, partial) and torch.compiler.is_compiling()
+
+
+def _other_tensor(module: Any, name: str, may_compute: bool) -> Any:
+    """A buffer, an attribute such as pruning sets, or a parametrisation's value."""
+    if name in module._buffers:
+        return module._buffers[name]
+    # `getattr` with a default would make Dynamo evaluate it outside the graph.
+    if may_compute and name in module._modules.get("parametrizations", ()):
+        return getattr(module, name)
+    return module.__dict__.get(name)
 
 
 def _stands_for_plain(tensor: Any) -> bool:

@@ -17,7 +17,6 @@ from moefuse._torch.spec import parse
 from moefuse._transformers.classes import Fused, warn_of_handing_back
 from moefuse._transformers.experts import takes_experts
 from moefuse._transformers.reader import ATTACHED, Reader
-from moefuse._transformers.tapes import Replays
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,6 @@ class RouterPlan:
 
 class FusedRouter(Fused):
     moefuse: RouterPlan
-    moefuse_replays: Replays | None = None
 
     def forward(self, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
         plan = self.moefuse
@@ -96,7 +94,6 @@ class SteeredRouter(Fused):
 
     # The number of experts.
     moefuse: int
-    moefuse_replays: Replays | None = None
 
     def forward(self, hidden_states: Tensor, *others: Any, **named: Any) -> Any:
         forward, replays = super().forward, self.moefuse_replays
