@@ -11,14 +11,14 @@ SGLANG_NEEDS_1.0.1 := blake3 meteorjson openai==2.8.0 transformers==5.19.0 xgram
 WHOLE_SGLANG := $(abspath $(SGLANG_CACHE))/whole
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: test-sglang test-sglang-gpu
+SGLANG_TESTS := $(SGLANG_VERSIONS:%=test-sglang-%)
+.PHONY: test-sglang test-sglang-gpu $(SGLANG_TESTS)
+
+test-sglang: $(SGLANG_TESTS)
 
 # Where it sees a GPU, SGLang imports kernels that these environments lack.
-test-sglang: export CUDA_VISIBLE_DEVICES :=
-test-sglang: build $(SGLANG_VERSIONS:%=$(SGLANG_CACHE)/%/.installed)
-	for version in $(SGLANG_VERSIONS); do \
-	  $(RUN) $(SGLANG_CACHE)/$$version/bin/python -m pytest tests/engines/sglang || exit; \
-	done
+$(SGLANG_TESTS): test-sglang-%: build $(SGLANG_CACHE)/%/.installed
+	$(RUN) CUDA_VISIBLE_DEVICES= $(SGLANG_CACHE)/$*/bin/python -m pytest tests/engines/sglang
 
 test-sglang-gpu: build-tools
 	test -x $(WHOLE_SGLANG)/bin/python || $(PYTHON) -m venv $(WHOLE_SGLANG)
