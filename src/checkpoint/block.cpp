@@ -125,7 +125,11 @@ std::vector<Matrix> Block::take_matrices(const Bank& bank,
 
   std::vector<Matrix> stacks;
   for (const std::string_view name : names) {
-    stacks.push_back(take_one(name, 0, {stored, shape[0], shape[1]}).slice(first, end));
+    const std::string full = full_name(layout_, name);
+    const bool lacks_spares =
+        store_.contains(full) && store_.take(full).shape == Shape{bank.count, shape[0], shape[1]};
+    const std::int64_t count = lacks_spares ? bank.count : stored;
+    stacks.push_back(take_one(name, 0, {count, shape[0], shape[1]}).slice(first, end));
   }
   if (stacks.size() == 1) return stacks;
   for (std::int64_t expert = 0; expert < bank.own.count; ++expert) {

@@ -35,7 +35,7 @@ class Block {
     const Activation& activation;
     std::int64_t count = 1;
     std::int64_t width = 0;
-    // Transformers gives identity experts gate and up matrices, which nothing reads.
+    // Transformers 5.17 gives identity experts gate and up matrices, which nothing reads.
     std::int64_t spare = 0;
     // Those that are read.
     ExpertRange own = {0, 1};

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import moefuse
 from small_models import build, probe_inputs
 from test_families import assert_loads
-from test_published_formats import publish, reference_in
+from test_published_formats import publish, read, reference_in, rewrite
 
 
 def edit_config(folder, edit):
@@ -53,6 +53,14 @@ def test_a_layer_may_have_settings_of_its_own(tmp_path):
     assert_loads(tmp_path, build("qwen3_moe", **overrides["01"]), torch.float32)
     ids, _ = moefuse.Layer.from_pretrained(tmp_path, layer=0).route(probe_inputs()[0])
     assert ids.shape[-1] == 3
+
+
+def test_identity_experts_need_no_matrices(tmp_path):
+    model = build("longcat_flash")
+    model.save_pretrained(tmp_path, save_original_format=False)
+    stored = read(tmp_path)
+    rewrite(tmp_path, stored | {k: t[:6] for k, t in stored.items() if "experts.gate_up" in k})
+    assert_loads(tmp_path, model, torch.float32)
 
 
 def test_a_shared_expert_beside_the_block_is_never_dropped(tmp_path):
