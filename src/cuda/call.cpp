@@ -60,7 +60,6 @@ LayerParams constant_params(const LayerSpec& spec) {
   params.source.selection_bias = matrix_of(spec.selection_bias);
   params.source.expert_scale = matrix_of(spec.expert_scale);
   params.expert_map = static_cast<const std::int32_t*>(matrix_of(spec.experts.expert_map).data);
-  params.output_scale = spec.experts.output_scale;
   params.banks[kRoutedBank] = bank_weights(spec.experts);
   if (spec.shared) params.banks[kSharedBank] = bank_weights(*spec.shared);
   return params;

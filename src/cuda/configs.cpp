@@ -126,6 +126,7 @@ ExpertsConfig experts_config(const LayerSpec& spec) {
           .has_bias = has_bias(spec.experts) || (spec.shared && has_bias(*spec.shared)),
           .has_shared_gate = spec.shared_gate.has_value(),
           .has_expert_map = spec.experts.expert_map.has_value(),
+          .output_scale = spec.experts.output_scale,
           .peers = {}};
 }
 

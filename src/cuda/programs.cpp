@@ -58,10 +58,10 @@ std::string literal(const PeersConfig& config) {
 
 std::string definition(const ExpertsConfig& config) {
   const auto& [hidden, num_experts, first_identity, routed, shared, has_bias, has_shared_gate,
-               has_expert_map, peers] = config;
+               has_expert_map, output_scale, peers] = config;
   return fmt::format("constexpr ExpertsConfig kExperts = {};\n",
                      braced(hidden, num_experts, first_identity, routed, shared, has_bias,
-                            has_shared_gate, has_expert_map, peers));
+                            has_shared_gate, has_expert_map, output_scale, peers));
 }
 
 std::string definition(const RoutingConfig& config) {

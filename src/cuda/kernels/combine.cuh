@@ -7,6 +7,7 @@
 namespace moefuse::cuda {
 
 constexpr bool kHasIdentities = kExperts.first_identity < kNumExperts;
+constexpr bool kIsScaled = kExperts.output_scale != 1.0F;
 
 // One warp's unit of work: one token's outputs from one down block.
 class CombineUnit {
@@ -19,7 +20,8 @@ class CombineUnit {
     // Otherwise every slot has an output, and the loads need not wait for the ids.
     if (kHasIdentities || kExperts.has_expert_map || params.source.ids.data != nullptr ||
         params.source.bias_rows.rows.data != nullptr || params.source.skip != nullptr) {
-      is_skipped_ = is_skipped(params.source, token_);
+      // Without these, a skipped token's sum is +0 as it stands.
+      if constexpr (kHasShared || kIsScaled) is_skipped_ = is_skipped(params.source, token_);
       const int id = state.id_of(params, my_slot);
       stored_ = __ballot_sync(kAllLanes, id != kSkipped && id < kExperts.first_identity);
       if constexpr (kHasIdentities)
@@ -49,7 +51,7 @@ class CombineUnit {
       }
       if (kHasIdentities && has(identities_, choice)) sums.add(input, weight);
     }
-    sums.scale(params.output_scale);
+    if constexpr (kIsScaled) sums.scale(kExperts.output_scale);
     if constexpr (kHasShared) {
       sums.add(Pairs::of(shared_piece_), kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
     }

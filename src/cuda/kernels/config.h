@@ -131,6 +131,7 @@ struct ExpertsConfig {
   bool has_bias;
   bool has_shared_gate;
   bool has_expert_map;
+  float output_scale;
   PeersConfig peers;
 
   constexpr bool may_split_tiles() const {

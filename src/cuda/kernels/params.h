@@ -256,7 +256,6 @@ struct LayerParams {
   const int32_t* expert_map;
   Workspace workspace;
   Matrix out;
-  float output_scale;
   bool out_is_aligned;
 
   // Those that get logits, those that get a shared weight, and those that go on to the experts.
