@@ -1,7 +1,7 @@
 """Small checkpoints of four families, with random weights under their published names."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from safetensors.torch import save_file
@@ -59,6 +59,7 @@ class Model:
     top_k: int = 2
     hidden: int = 128
     width: int = 128
+    _: KW_ONLY
     layers: int = 1
     seed: int = 0
 

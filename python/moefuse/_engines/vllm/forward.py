@@ -79,10 +79,9 @@ class Plan:
     def _warm_layer(self, tensors: Tensors) -> Layer:
         assert self.routing is not None
         others = dict(tensors)
-        weight, *biases = (
-            others.pop(name, None) for name in ("router_weight", "selection_bias", "logit_bias")
-        )
-        layer = Layer(weight, self.routing, self._method.recipe.experts(others), *biases)
+        weight, bias = others.pop("router_weight", None), others.pop("logit_bias", None)
+        selection = others.pop("selection_bias")
+        layer = Layer(weight, self.routing, self._method.recipe.experts(others), selection, bias)
         layer.warm(self._method.moe.in_dtype)
         return layer
 

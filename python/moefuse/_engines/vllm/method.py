@@ -31,8 +31,8 @@ def fused_method(layer: Any, make_stock: Callable[[], Any]) -> Any:
     recipe, moe = recipe_of(layer, stock), layer.moe_config
     sizes = moe.num_experts, moe.experts_per_token, moe.hidden_dim
     require_support(recipe, current_platform.device_type, *sizes)
-    method: FusedMethod = object.__new__(_fused_class(type(stock)))
-    vars(method).update(vars(stock), recipe=recipe, binding=Binding(method.warm_experts))
+    method: Any = object.__new__(_fused_class(stock.__class__))
+    method.__dict__.update(vars(stock), recipe=recipe, binding=Binding(method.warm_experts))
     return method
 
 
