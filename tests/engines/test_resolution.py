@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import warnings
@@ -11,9 +10,8 @@ from pathlib import Path
 import pytest
 
 MOEFUSE = f"{Path(__file__).resolve().parents[2]}[cuda]"
-# An index may lack a release that an engine pins. Only those that moefuse needs too must be there.
-SHARED = "apache-tvm-ffi|huggingface|nvidia-cuda-nvrtc"
-ABSENT = re.compile(rf"No matching distribution found for (?!{SHARED})(\S+==\S+)")
+# Not every index has what SGLang 1.0.1 pins of these, or what they need in turn.
+SCARCE = ("sgl-deep-ep", "sgl-deep-gemm", "tml-renderers", "flashinfer")
 
 
 def dry_run(*arguments):
@@ -33,12 +31,9 @@ def chosen(result):
     "engine", ["vllm==0.26.0", "vllm==0.36.0", "sglang==0.5.17", "sglang==1.0.1"]
 )
 def test_pip_resolves_moefuse_beside(engine):
-    result, absent = dry_run(engine, MOEFUSE), ()
-    while (missing := ABSENT.search(result.stderr)) and missing[1] not in absent:
-        absent += (missing[1],)
-        (wheel,) = chosen(dry_run("--no-deps", engine)).values()
-        needs = [need for need in wheel["requires_dist"] if not need.startswith(absent)]
-        result = dry_run(*needs, MOEFUSE)
+    result = dry_run(engine, MOEFUSE)
+    if engine == "sglang==1.0.1" and "No matching distribution" in result.stderr:
+        warnings.warn(f"{engine} does not resolve here, so {SCARCE} are left out", stacklevel=1)
+        needs = chosen(dry_run("--no-deps", engine))["sglang"]["requires_dist"]
+        result = dry_run(*(need for need in needs if not need.startswith(SCARCE)), MOEFUSE)
     assert {"moefuse", "apache-tvm-ffi", "torch"} <= chosen(result).keys()
-    if absent:
-        warnings.warn(f"{engine} resolved without {absent}, which the index lacks", stacklevel=1)
