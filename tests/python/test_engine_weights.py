@@ -10,6 +10,7 @@ import torch
 import moefuse
 from moefuse._engines import Declined, enabled
 from moefuse._engines.binding import Binding
+from moefuse._engines.parts import in_parts, longest_part
 from moefuse._engines.report import summary
 from moefuse._engines.weights import Recipe
 
@@ -85,3 +86,16 @@ def test_a_binding_follows_its_tensors():
     assert binding(recipe.tensors(module)) is experts
     module.w2_weight = 2 * module.w2_weight
     assert torch.equal(binding(recipe.tensors(module))(*call), 2 * before)
+
+
+def test_a_long_batch_runs_in_equal_parts():
+    assert [longest_part(32, 4), longest_part(128, 8)] == [8192, 16384]
+    x, sizes = torch.randn(11, H), []
+
+    def add(x, other, *, out, pair):
+        sizes.append(len(x))
+        assert pair[1] is None
+        torch.add(x, other + pair[0], out=out)
+
+    assert torch.equal(in_parts(add, 5, x, x, pair=(x, None)), 3 * x)
+    assert sizes == [3, 4, 4]

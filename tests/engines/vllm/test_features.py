@@ -208,6 +208,27 @@ def test_a_token_has_the_same_bits_alone(tmp_path):
     assert torch.equal(torch.cat([loaded(row[None]) for row in X]), loaded(X))
 
 
+def own_routing(**given):
+    ids, weights = choice(MODEL, X)
+    return weights.float(), ids.contiguous()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3", {}), ("mixtral", {}), ("qwen3", {"custom_routing_function": own_routing})],
+    ids=["gate", "logits", "experts_alone"],
+)
+def test_a_long_batch_has_the_same_bits_in_parts(tmp_path, monkeypatch, family, options):
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", "1")
+    loaded, captured = load(replace(MODEL, family=family), tmp_path, options), []
+    loaded.runner.router.set_capture_fn(captured.append)
+    is_padding = torch.arange(len(X)) >= 10
+    whole = loaded(X, is_padding=is_padding)
+    loaded.runner.routed_experts.quant_method.longest_part = 5
+    assert torch.equal(loaded(X, is_padding=is_padding), whole)
+    assert torch.equal(*captured)
+
+
 def test_the_result_is_no_alias_of_the_input(tmp_path):
     x = X.clone()
     assert load(MODEL, tmp_path)(x).data_ptr() != x.data_ptr()

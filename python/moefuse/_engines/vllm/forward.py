@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 
 from moefuse._engines import Declined
 from moefuse._engines.binding import Binding
+from moefuse._engines.parts import in_parts
 from moefuse._engines.vllm.method import FusedMethod
 from moefuse._engines.vllm.routing import is_plain, logit_bias, routing_of, selection_bias
 from moefuse._engines.weights import Tensors
@@ -62,14 +63,14 @@ class Plan:
         tensors = {**self._method.tensors(experts), "selection_bias": selection_bias(router)}
         if self._takes_gate:
             tensors |= {"router_weight": self._gate.weight, "logit_bias": logit_bias(self._gate)}
-        layer = self._binding(tensors)
+        layer, limit = self._binding(tensors), self._method.longest_part
         skip = None if self._gathers else _padding_rows(len(x))
         if router.capture_fn is None and router._routing_replay_out is None:
-            return layer(x, logits=logits, skip=skip)
+            return in_parts(layer, limit, x, logits=logits, skip=skip)
 
         ids = x.new_empty((len(x), router.top_k), dtype=torch.int32)
         record = ids, torch.empty_like(ids, dtype=torch.float32)
-        routed = layer(x, logits=logits, skip=skip, record=record)
+        routed = in_parts(layer, limit, x, logits=logits, skip=skip, record=record)
         if router.capture_fn is not None:
             router.capture_fn(ids)
         if router._routing_replay_out is not None:

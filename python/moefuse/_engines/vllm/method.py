@@ -10,6 +10,7 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
 from moefuse._engines.binding import Binding
+from moefuse._engines.parts import in_parts, longest_part
 from moefuse._engines.support import require_support
 from moefuse._engines.vllm.features import require_features
 from moefuse._engines.vllm.formats import GPT_OSS, ONLINE, method_without_back_end, recipe_of
@@ -33,6 +34,7 @@ def fused_method(layer: Any, make_stock: Callable[[], Any]) -> Any:
     require_support(recipe, current_platform.device_type, *sizes)
     method: Any = object.__new__(_fused_class(stock.__class__))
     method.__dict__.update(vars(stock), recipe=recipe, binding=Binding(method.warm_experts))
+    method.longest_part = longest_part(moe.num_experts, moe.experts_per_token)
     return method
 
 
@@ -48,6 +50,7 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
     moe: Any
     recipe: Recipe
     binding: Binding[Experts]
+    longest_part: int
 
     is_monolithic = False
     skip_forward_padding = False
@@ -128,7 +131,8 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts_input: Any,
     ) -> torch.Tensor:
         """The runner calls the shared experts itself."""
-        return self.binding(self.tensors(layer))(x, topk_ids, topk_weights.float())
+        experts = self.binding(self.tensors(layer))
+        return in_parts(experts, self.longest_part, x, topk_ids, topk_weights.float())
 
 
 def _replace(layer: Any, name: str, tensor: torch.Tensor, **attributes: Any) -> None:
