@@ -12,7 +12,7 @@ from unittest.mock import patch
 from vllm import LLM, SamplingParams
 
 
-def generate(engine, prompts, tokens=8):
+def generate(engine, prompts, tokens=16):
     """For each prompt: all its tokens, and the log-probabilities of all but the first."""
     sampling = SamplingParams(
         max_tokens=tokens, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True
@@ -53,8 +53,9 @@ def erase(engine, prompts):
     its last token has."""
 
     def keep(model, routes):
-        for index, layer in enumerate(model.model.layers):
-            for expert, weight in enumerate(layer.mlp.experts.routed_experts.w2_weight.data):
+        weights = [value for name, value in model.named_parameters() if name.endswith(".w2_weight")]
+        for index, layer in enumerate(weights):
+            for expert, weight in enumerate(layer.data):
                 if not any(expert in token[index] for token in routes):
                     weight.zero_()
 

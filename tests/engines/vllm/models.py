@@ -1,7 +1,7 @@
 """Small checkpoints of four families, with random weights under their published names."""
 
 import json
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from safetensors.torch import save_file
@@ -99,6 +99,23 @@ class Model:
             tensors |= {f"model.layers.{layer}.{name}": part for name, part in parts.items()}
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
+    def save_exact(self, folder):
+        """The same model in FP32, for Transformers."""
+        tensors = {name: part for name, part in self.tensors().items() if "experts." not in name}
+        for layer in range(self.layers):
+            block = self.block(layer)
+            block.experts.tensors = _unquantised(block.experts, self.family)
+            block.shared.tensors = _unquantised(block.shared, self.family)
+            tensors |= {f"model.layers.{layer}.{n}": part for n, part in self._moe(block).items()}
+        config = replace(self, kind="bf16").config()
+        if self.family == "deepseek":
+            del config["head_dim"]
+        folder.mkdir(parents=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        exact = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
+        save_file(exact, folder / "model.safetensors")
+        return folder
+
     def _attention(self, random):
         norms = {"input_layernorm": self.hidden, "post_attention_layernorm": self.hidden}
         if self.family == "qwen3":
@@ -163,3 +180,15 @@ class Model:
             key = "ignore" if "config_groups" in quantisation else "ignored_layers"
             config["quantization_config"] = {**quantisation, key: [*names, "lm_head"]}
         return config
+
+
+def _unquantised(experts, family):
+    if family != "gpt_oss":
+        stacks = zip(checkpoints.PROJECTIONS, (experts.gate, experts.up, experts.down), strict=True)
+        return {f"{i}.{name}.weight": one for name, stack in stacks for i, one in enumerate(stack)}
+    return {
+        "gate_up_proj": torch.stack([experts.gate, experts.up], 2).flatten(1, 2).mT,
+        "gate_up_proj_bias": torch.stack([experts.gate_bias, experts.up_bias], 2).flatten(1),
+        "down_proj": experts.down.mT,
+        "down_proj_bias": experts.down_bias,
+    }

@@ -15,6 +15,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
+from transformers import AutoModelForCausalLM
 
 import engine
 from models import VOCABULARY, Model
@@ -32,14 +33,15 @@ MODELS = {
     "mixtral": (Model("mixtral", "bf16", **SIZES), "bf16, top-k and experts"),
 }
 _RANDOM = torch.Generator().manual_seed(0)
-PROMPTS = [torch.randint(VOCABULARY, (n,), generator=_RANDOM).tolist() for n in (3, 17, 40, 64, 90)]
+_LENGTHS = 3, 17, 40, 64, 90, 9, 28
+PROMPTS = [torch.randint(VOCABULARY, (n,), generator=_RANDOM).tolist() for n in _LENGTHS]
 SMALL = {
     "gpu_memory_utilization": 0.02,
     "kv_cache_memory_bytes": 64 << 20,
     "max_num_batched_tokens": 256,
     "max_num_seqs": 8,
 }
-# Five texts leave three rows of padding in the graph for eight.
+# Seven texts leave a row of padding in the graph for eight.
 COMPILED = {"cudagraph_capture_sizes": [1, 8]}
 UNCOMPILED = {**COMPILED, "mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 # The mean difference from stock in a log-probability. Other experts make it ten times as much.
@@ -95,8 +97,7 @@ def runs(tmp_path_factory):
 
         for name, folder in folders.items():
             capture = {"enable_return_routed_experts": True}
-            steps = [["erase"]] if name == "qwen3" else []
-            start(name, folder, steps, graphs=COMPILED, **capture)
+            start(name, folder, [["erase"]], graphs=COMPILED, **capture)
             start(f"stock_{name}", folder, environment={"MOEFUSE_ENABLE": "0"}, **capture)
         invariant = {"VLLM_BATCH_INVARIANT": "1"}
         start("invariant", first, [["alone"]], invariant, attention_backend="FLASH_ATTN")
@@ -105,16 +106,32 @@ def runs(tmp_path_factory):
         yield started
 
 
-def differences(texts, others):
+def differences(texts, others, same_routes=False):
     """Of log-probabilities, for prompts and for new tokens, as far as the texts are the same."""
     prompts, new = [], []
     for prompt, text, other in zip(PROMPTS, texts, others, strict=True):
         same = int(torch.tensor(text["ids"]).eq(torch.tensor(other["ids"])).cumprod(0).sum())
         gaps = (torch.tensor(text["logprobs"]) - torch.tensor(other["logprobs"])).abs()
-        prompts.append(gaps[: len(prompt) - 1])
+        counts = torch.arange(len(gaps)) < same - 1
+        if same_routes:
+            ours, theirs = (torch.tensor(one["routes"]).sort().values for one in (text, other))
+            counts &= (ours == theirs).flatten(1).all(1)
         # The first new token comes from the prompt's pass, and the others from a graph.
-        new.append(gaps[len(prompt) : same - 1])
+        is_new = torch.arange(len(gaps)) >= len(prompt)
+        prompts.append(gaps[counts & ~is_new])
+        new.append(gaps[counts & is_new])
     return torch.cat(prompts), torch.cat(new)
+
+
+@torch.no_grad()
+def error(reference, texts):
+    """The mean difference from Transformers' log-probabilities."""
+    gaps = []
+    for text in texts:
+        ids = torch.tensor(text["ids"])
+        table = reference(ids[None]).logits[0, :-1].log_softmax(-1)
+        gaps.append(table.gather(1, ids[1:, None])[:, 0] - torch.tensor(text["logprobs"]))
+    return torch.cat(gaps).abs().mean()
 
 
 def test_batch_invariant_mode_gives_the_same_bits_alone(runs):
@@ -138,7 +155,9 @@ def test_log_probabilities_agree_with_stock(runs, name):
     (stock,), stock_lines = runs[f"stock_{name}"].result()
     assert lines == [f"moefuse runs 2 of 2 MoE layers: {MODELS[name][1]}."]
     assert stock_lines == []
-    prompts, new = differences(texts, stock)
+    # Rounding to FP8 in one layer tips near ties in the next. A DeepSeek token that gets another
+    # expert moves by 0.3, so the test below judges those.
+    prompts, new = differences(texts, stock, same_routes=name == "deepseek")
     print(f"{name}: {prompts.mean():.4f} in prompts, {new.mean():.4f} in {len(new)} new tokens")
     assert prompts.mean() < CLOSE
     assert len(new) >= 10
@@ -146,6 +165,17 @@ def test_log_probabilities_agree_with_stock(runs, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_log_probabilities_are_as_close_to_fp32_as_stocks(runs, tmp_path, name):
+    reference = AutoModelForCausalLM.from_pretrained(
+        MODELS[name][0].save_exact(tmp_path / name), dtype=torch.float32
+    )
+    ours, stock = (error(reference, runs[run].result()[0][0]) for run in (name, f"stock_{name}"))
+    print(f"{name}: {ours:.4f} from FP32, and stock {stock:.4f}")
+    assert ours < 1.5 * stock
+
+
+# Stock returns zeros for gpt-oss.
+@pytest.mark.parametrize("name", ["qwen3", "deepseek", "mixtral"])
 def test_captured_routing_agrees_with_stock(runs, name):
     """But for near ties, which stock decides on logits of 16 bits."""
     pairs = zip(
@@ -160,8 +190,9 @@ def test_captured_routing_agrees_with_stock(runs, name):
     assert sum(same) > 0.9 * sum(map(len, PROMPTS))
 
 
-def test_captured_routing_is_what_ran(runs):
-    (_, (whole, needed, too_few)), _ = runs["qwen3"].result()
+@pytest.mark.parametrize("name", MODELS)
+def test_captured_routing_is_what_ran(runs, name):
+    (_, (whole, needed, too_few)), _ = runs[name].result()
     assert needed == whole
     assert too_few["logprobs"] != whole["logprobs"]
 
