@@ -265,7 +265,13 @@ def test_an_argument_that_the_block_does_not_take_is_refused():
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])
-@torch.no_grad()
-def test_a_block_that_returns_a_pair_fills_both(name):
-    ours, theirs = (last_block(model)[0](probe_inputs()[0]) for model in patched(name))
+def test_a_blocks_second_result_is_there_for_gradients_and_hooks(name):
+    block, reference = (last_block(model)[0] for model in patched(name))
+    x = probe_inputs()[0]
+    theirs = reference(x)
+    torch.testing.assert_close(block(x)[1], theirs[1])
+    with torch.no_grad():
+        assert block(x)[1] is None
+        block.register_forward_hook(lambda *_: None)
+        ours = block(x)
     torch.testing.assert_close(ours[1], theirs[1])

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from float64 import worst_error
 from small_layer import needs_gpu
@@ -140,6 +142,7 @@ assert torch.equal(torch.export.load("block.pt2").module()(x), y)
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 @pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:.*torch.jit.trace")
+@torch.no_grad()
 def test_a_traced_block_follows_its_input():
     block, x = last_block(patched("qwen2_moe")[0])[0], probe_inputs()[0]
     traced = torch.jit.trace(block, x)
@@ -156,3 +159,24 @@ def test_a_block_in_a_cuda_graph():
     x.neg_()
     graph.replay()
     assert torch.equal(y, expected)
+
+
+@torch.no_grad()
+def test_whatever_observes_operators_sees_a_call_without_gradients():
+    class Names(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), named=None):
+            names.append(str(function))
+            return function(*arguments, **(named or {}))
+
+    block, x, names = last_block(patched("qwen2_moe")[0])[0], probe_inputs()[0], []
+    with Names():
+        assert torch.equal(block(x), torch.enable_grad()(block)(x))
+    assert names.count("moefuse.moe.default") == 2
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        block(x)
+    assert "moefuse::moe" in [event.name for event in profile.events()]
+    for pre_dispatch in (False, True):
+        graph = make_fx(lambda x: block(x), pre_dispatch=pre_dispatch)(x)
+        assert torch.equal(graph(-x), block(-x))
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        block(forward_ad.make_dual(x, x))

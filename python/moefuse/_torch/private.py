@@ -90,6 +90,20 @@ def allocator_functions() -> list[int] | None:
 # For patched Transformers modules. None of these has a public counterpart.
 
 
+def is_dispatch_observed() -> bool:
+    """Whether a mode, tracer, transform, autocast or the profiler wants to see each operator."""
+    core: Any = torch._C
+    return bool(
+        core._len_torch_dispatch_stack()
+        or core._is_torch_function_mode_enabled()
+        or core._is_tracing()
+        or core._are_functorch_transforms_active()
+        or core._is_any_autocast_enabled()
+        or core._autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
 def has_hooks(module: Any, but_forward: bool) -> bool:
     """Without asking, every child must be called: four launches or more in place of one."""
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:

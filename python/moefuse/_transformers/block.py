@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._torch import moe, output, private
+from moefuse._torch import moe, private
 from moefuse._torch.spec import OF_ROUTER
 from moefuse._transformers.classes import Fused
+from moefuse._transformers.direct import output
 from moefuse._transformers.experts import drop_unread_matrices, takes_experts
 from moefuse._transformers.layout import Latent
 from moefuse._transformers.reader import Reader
@@ -102,6 +103,9 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
     must_ask = hooks or replays is not None or torch.compiler.is_compiling()
     if must_ask and not takes_experts(tensors["down"]):
         return None
+    second = plan.manners.also_returns
+    if second and not (hooks or _may_be_read(block)):
+        second = ""
     rows = hidden_states.reshape(-1, hidden_states.shape[-1])
     x = rows
     if plan.latent is not None:
@@ -120,7 +124,7 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
     else:
         replay = None if replays is None else replays.take(rows, num_experts, top_k)
         try:
-            if block.moefuse_recordings is None and plan.manners.also_returns != "weights":
+            if block.moefuse_recordings is None and second != "weights":
                 y = output(spec, x, with_replay(tensors, replay))
             else:
                 y, ids, weights, _ = moe(spec, x, with_replay(tensors, replay))
@@ -137,8 +141,10 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
         y = plan.latent.after(block, rows, y)
     if not plan.manners.returns_rows:
         y = y.view_as(hidden_states)
-    if plan.manners.also_returns != "logits":
-        return (y, weights.to(y.dtype)) if plan.manners.also_returns else y
+    if not plan.manners.also_returns:
+        return y
+    if second != "logits":
+        return y, weights.to(y.dtype) if second else None
     result = plan.router.result
     return y, routed[result.parts.index("logits")] if routed else result.logits(rows, tensors)
 
@@ -169,9 +175,15 @@ def _watched(
         whole = moe(spec, x, with_replay(tensors, ids))
     is_kept = (whole.weights == weights).all(1, keepdim=True)
     if not torch.is_grad_enabled():
-        ids = torch.where(is_kept, -1, ids)
+        changed = {"ids": ids.masked_fill(is_kept, -1), "weights": weights}
+        return torch.where(is_kept, whole.y, output(spec, x, {**given, **changed}))
     y = output(spec, x, {**given, "ids": ids, "weights": weights})
     return torch.where(is_kept, whole.y + (y - y.detach()), y)
+
+
+def _may_be_read(block: Any) -> bool:
+    """Decoder layers drop a block's second result, which would cost the host 25 us or more."""
+    return torch.is_grad_enabled() or torch.compiler.is_compiling() or bool(_active_hooks(block))
 
 
 def _only_collects(hook: Any) -> bool:
@@ -179,9 +191,9 @@ def _only_collects(hook: Any) -> bool:
     return getattr(hook, "__name__", None) == "output_capturing_hook"
 
 
-def _active_hooks(router: Any) -> list[Any]:
+def _active_hooks(module: Any) -> list[Any]:
     """Transformers never removes its hooks, which do nothing unless a call asks for outputs."""
-    hooks = private.forward_hooks(router)
+    hooks = private.forward_hooks(module)
     # A checkpoint's recomputation asks for nothing, but must take the same way as the first call.
     if not hooks or torch.is_grad_enabled() or torch.compiler.is_compiling():
         return hooks

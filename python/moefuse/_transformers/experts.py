@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse._torch import describe, output, private
+from moefuse._torch import describe, private
 from moefuse._transformers.activation import activation_of
 from moefuse._transformers.bare import bare
 from moefuse._transformers.classes import Fused, own_class, warn_of_handing_back
+from moefuse._transformers.direct import output
 from moefuse._transformers.layout import Bank
 from moefuse._transformers.reader import Reader
 from moefuse._transformers.tapes import Recordings

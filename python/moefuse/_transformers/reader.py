@@ -84,18 +84,16 @@ class Reader:
             if child is None and not reader.operands and not reader.children:
                 # Transformers' code could not run at all.
                 continue
-            if not isinstance(child, reader.kind) or reader._must_call(child):
+            if (
+                not isinstance(child, reader.kind)
+                or type(child).forward is not reader.front.forward
+                or private.has_hooks(child, reader.may_be_watched)
+                or ("forward" in child.__dict__ and not _adds_nothing(child))
+            ):
                 return f"its {name} {ATTACHED}"
-            if reason := reader.read(child, into, is_called=False):
+            if reason := reader.read(child, into, False):
                 return reason
         return ""
-
-    def _must_call(self, module: Any) -> bool:
-        return (
-            type(module).forward is not self.front.forward
-            or private.has_hooks(module, but_forward=self.may_be_watched)
-            or ("forward" in module.__dict__ and not _adds_nothing(module))
-        )
 
 
 def _is_option(name: str, value: Any) -> bool:
