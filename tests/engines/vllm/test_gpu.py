@@ -159,6 +159,7 @@ def test_log_probabilities_agree_with_stock(runs, name):
     # expert moves by 0.3, so the test below judges those.
     prompts, new = differences(texts, stock, same_routes=name == "deepseek")
     print(f"{name}: {prompts.mean():.4f} in prompts, {new.mean():.4f} in {len(new)} new tokens")
+    assert len(prompts) > sum(_LENGTHS) / 2
     assert prompts.mean() < CLOSE
     assert len(new) >= 10
     assert new.mean() < CLOSE
@@ -171,6 +172,8 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(runs, tmp_path, name):
     )
     ours, stock = (error(reference, runs[run].result()[0][0]) for run in (name, f"stock_{name}"))
     print(f"{name}: {ours:.4f} from FP32, and stock {stock:.4f}")
+    # Both would be equally far from a reference that is another model.
+    assert stock < 2 * CLOSE
     assert ours < 1.5 * stock
 
 
