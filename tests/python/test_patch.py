@@ -275,3 +275,15 @@ def test_a_blocks_second_result_is_there_for_gradients_and_hooks(name):
         block.register_forward_hook(lambda *_: None)
         ours = block(x)
     torch.testing.assert_close(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss", "llama4_text"])
+def test_a_call_without_gradients_takes_any_strides(name):
+    block, x = last_block(patched(name)[0])[0], probe_inputs()[0]
+    for view in (x, x[:1, -1:], x[:, -1:], x[:, :5], x.transpose(0, 1)):
+        expected = block(view)
+        with torch.no_grad():
+            actual = block(view)
+        if name != "qwen2_moe":
+            expected, actual = expected[0], actual[0]
+        assert torch.equal(actual, expected)

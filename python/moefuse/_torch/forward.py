@@ -70,7 +70,7 @@ def run_moe(
 ) -> list[Tensor]:
     form = form_of(names, spec)
     _check_moe(x, form, record)
-    layer = _layer_for(x, form, tensors)
+    layer = layer_for(x, form, tensors)
     x = _with_rows(x)
     inputs: dict[str, Any] = {name: _with_rows(tensors[place]) for place, name in form.inputs}
     if form.has_choice:
@@ -91,7 +91,7 @@ def run_moe(
 def run_route(x: Tensor, tensors: list[Tensor], names: str, spec: str) -> list[Tensor]:
     form = form_of(names, spec)
     _check_route(x, form)
-    layer = _layer_for(x, form, tensors)
+    layer = layer_for(x, form, tensors)
     inputs = {name: _with_rows(tensors[place]) for place, name in form.inputs}
     return list(layer.route(_with_rows(x), **inputs))[::-1]
 
@@ -170,7 +170,7 @@ def _with_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _layer_for(x: Tensor, form: Form, tensors: list[Tensor]) -> Any:
+def layer_for(x: Tensor, form: Form, tensors: list[Tensor]) -> Any:
     parts: list[Any] = [form, x.device, form.has_experts or x.shape[1]]
     for place in form.weights:
         tensor = tensors[place]

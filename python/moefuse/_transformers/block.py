@@ -16,7 +16,7 @@ from torch import Tensor
 from moefuse._torch import moe, private
 from moefuse._torch.spec import OF_ROUTER
 from moefuse._transformers.classes import Fused
-from moefuse._transformers.direct import output
+from moefuse._transformers.direct import output, output_like
 from moefuse._transformers.experts import drop_unread_matrices, takes_experts
 from moefuse._transformers.layout import Latent
 from moefuse._transformers.reader import Reader
@@ -106,16 +106,20 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
     second = plan.manners.also_returns
     if second and not (hooks or _may_be_read(block)):
         second = ""
-    rows = hidden_states.reshape(-1, hidden_states.shape[-1])
-    x = rows
-    if plan.latent is not None:
-        x, tensors["router_input"] = plan.latent.before(block, rows), rows
     if plan.has_identity_experts:
         drop_unread_matrices(tensors)
     num_experts = int(tensors["router_weight"].shape[0])
     top_k = getattr(router, "top_k", plan.router.routing.top_k)
     spec = resized(plan.spec, num_experts, top_k)
 
+    wants_routing = hooks or second or replays is not None or block.moefuse_recordings is not None
+    if not (wants_routing or plan.latent is not None or "token_ids" in tensors):
+        return _output_alone(plan, spec, hidden_states, tensors)
+
+    rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+    x = rows
+    if plan.latent is not None:
+        x, tensors["router_input"] = plan.latent.before(block, rows), rows
     if hooks:
         arguments = [tensors[plan.router.argument]] if plan.router.argument else []
         routed = router(rows if plan.manners.router_gets_rows else hidden_states, *arguments)
@@ -147,6 +151,17 @@ def _fused(block: Any, plan: BlockPlan, hidden_states: Tensor, tensors: dict[str
         return y, weights.to(y.dtype) if second else None
     result = plan.router.result
     return y, routed[result.parts.index("logits")] if routed else result.logits(rows, tensors)
+
+
+def _output_alone(plan: BlockPlan, spec: str, x: Tensor, weights: dict[str, Tensor]) -> Any:
+    """`_fused` for the usual call, which has nothing to do around the launch."""
+    if plan.manners.returns_rows:
+        x = x.reshape(-1, x.shape[-1])
+    try:
+        y = output_like(spec, x, weights)
+    except ValueError:
+        return None
+    return (y, None) if plan.manners.also_returns else y
 
 
 def _watched(
