@@ -37,15 +37,7 @@ target_compile_features(moefuse PUBLIC cxx_std_20)
 target_link_libraries(moefuse PRIVATE
   $<BUILD_INTERFACE:moefuse_internal> fmt::fmt ${moefuse_openmp})
 
-# A unity build joins each folder's files. Highway's include themselves, so they stay apart.
-set_target_properties(moefuse PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(folder core reference cpu cuda metal layer distributed graph checkpoint)
-  add_subdirectory(src/${folder})
-  if(NOT folder STREQUAL cpu)
-    file(GLOB files src/${folder}/*.cpp)
-    set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${folder})
-  endif()
-endforeach()
+add_subdirectory(src)
 add_subdirectory(cli)
 if(MOEFUSE_SANITIZE)
   set_target_properties(moefuse_cli PROPERTIES EXCLUDE_FROM_ALL ON)

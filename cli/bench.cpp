@@ -4,14 +4,14 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "checkpoint/random.h"
 #include "cli/choice.h"
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/limits.h"
 #include "cli/progress.h"
 #include "cli/stopwatch.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
+#include "presets/random.h"
 
 namespace moefuse::cli {
 namespace {

@@ -7,14 +7,14 @@
 #include <functional>
 #include <stdexcept>
 
-#include "checkpoint/random.h"
 #include "cli/choice.h"
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/progress.h"
 #include "cli/same_bits.h"
 #include "core/fail.h"
-#include "cpu/threads.h"
+#include "core/threads.h"
+#include "presets/random.h"
 #include "reference/compare.h"
 
 namespace moefuse::cli {

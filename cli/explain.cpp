@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "core/layout.h"
 #include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "cuda/launch/backend.h"
 
 namespace moefuse::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "checkpoint/random.h"
+#include "presets/random.h"
 
 namespace moefuse::cli {
 namespace {

@@ -3,8 +3,8 @@
 #include <string_view>
 
 #include "cli/limits.h"
-#include "cuda/device.h"
-#include "cuda/driver.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/driver.h"
 
 namespace moefuse::cli {
 namespace {

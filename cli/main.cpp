@@ -9,9 +9,9 @@
 #include <exception>
 #include <new>
 
-#include "checkpoint/description.h"
-#include "checkpoint/presets.h"
+#include "checkpoint/families/description.h"
 #include "cli/commands.h"
+#include "presets/presets.h"
 
 namespace moefuse::cli {
 namespace {

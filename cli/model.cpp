@@ -6,16 +6,16 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/file.h"
-#include "checkpoint/presets.h"
+#include "checkpoint/files/file.h"
+#include "checkpoint/loader/checkpoint.h"
 #include "cli/progress.h"
 #include "core/fail.h"
 #include "core/layout.h"
+#include "core/threads.h"
 #include "cpu/backend.h"
-#include "cpu/threads.h"
-#include "cuda/backend.h"
-#include "cuda/device.h"
+#include "cuda/launch/backend.h"
+#include "cuda/runtime/device.h"
+#include "presets/presets.h"
 
 namespace moefuse::cli {
 namespace {

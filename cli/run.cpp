@@ -1,14 +1,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "checkpoint/random.h"
-#include "checkpoint/stack.h"
+#include "checkpoint/loader/stack.h"
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/progress.h"
 #include "cli/stopwatch.h"
 #include "core/argument.h"
 #include "moefuse/layer.h"
+#include "presets/random.h"
 
 namespace moefuse::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/random.h"
 #include "cli/extras.h"
+#include "presets/random.h"
 #include "reference/compare.h"
 
 namespace moefuse::cli {

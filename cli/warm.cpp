@@ -6,7 +6,7 @@
 #include "cli/progress.h"
 #include "cli/stopwatch.h"
 #include "core/fail.h"
-#include "cuda/backend.h"
+#include "cuda/launch/backend.h"
 
 namespace moefuse::cli {
 namespace {

@@ -6,7 +6,7 @@ add_compile_options(-O0 -gline-tables-only -march=native -Wno-pass-failed
 add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
 add_link_options(-fsanitize=address,undefined)
 
-file(GLOB arithmetic src/cpu/*.cpp src/reference/*.cpp src/checkpoint/random.cpp)
+file(GLOB_RECURSE arithmetic src/cpu/*.cpp src/reference/*.cpp src/presets/random.cpp)
 set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS -O1)
 # With every access checked, its unrolled tiles take minutes to optimise.
 set_source_files_properties(src/cpu/int8.cpp PROPERTIES COMPILE_OPTIONS -O0)

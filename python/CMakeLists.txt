@@ -16,10 +16,9 @@ else()
 endif()
 
 # It links to neither Python nor tvm-ffi, whose symbols are global once tvm_ffi is imported.
-add_library(moefuse_python MODULE
-  native/arguments.cpp native/dlpack.cpp native/exports.cpp native/families.cpp native/function.cpp
-  native/graph.cpp native/metal.cpp native/module.cpp native/pytorch.cpp native/ranks.cpp
-  native/scratch.cpp native/selftest.cpp native/shortcut.cpp native/specs.cpp)
+file(GLOB_RECURSE native_sources CONFIGURE_DEPENDS native/*.cpp)
+add_library(moefuse_python MODULE ${native_sources})
+target_include_directories(moefuse_python PRIVATE native)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
 target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal nlohmann_json::nlohmann_json)
 target_link_options(moefuse_python PRIVATE

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "core/fail.h"
-#include "dlpack.h"
 #include "exports.h"
-#include "function.h"
+#include "ffi/dlpack.h"
+#include "ffi/function.h"
+#include "ffi/specs.h"
 #include "moefuse/layer.h"
-#include "specs.h"
 
 namespace moefuse::python {
 

@@ -6,8 +6,8 @@
 
 #include "core/fail.h"
 #include "core/layout.h"
-#include "dlpack.h"
-#include "json.h"
+#include "ffi/dlpack.h"
+#include "ffi/json.h"
 
 namespace moefuse::python {
 namespace {

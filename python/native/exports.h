@@ -2,7 +2,7 @@
 // pickled, or made a module.
 #pragma once
 
-#include "function.h"
+#include "ffi/function.h"
 #include "moefuse/spec.h"
 
 namespace moefuse::python {

@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/description.h"
-#include "json.h"
+#include "checkpoint/families/description.h"
+#include "checkpoint/loader/checkpoint.h"
+#include "ffi/json.h"
 
 namespace moefuse::python {
 namespace {

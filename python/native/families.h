@@ -1,7 +1,7 @@
 // The table of families, for Transformers models and for downloads. Both results are JSON.
 #pragma once
 
-#include "function.h"
+#include "ffi/function.h"
 
 namespace moefuse::python {
 

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "dlpack.h"
-#include "function.h"
+#include "ffi/dlpack.h"
+#include "ffi/function.h"
+#include "ffi/specs.h"
 #include "graph/op_names.h"
 #include "graph/operations.h"
-#include "layer/pieces.h"
+#include "layer/ops.h"
 #include "moefuse/graph.h"
-#include "specs.h"
 
 namespace moefuse::python {
 namespace {

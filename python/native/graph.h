@@ -1,7 +1,7 @@
 // The planner and its two smallest operations, for the torch.compile back end.
 #pragma once
 
-#include "arguments.h"
+#include "ffi/arguments.h"
 
 namespace moefuse::python {
 

@@ -2,9 +2,9 @@
 
 #include "core/argument.h"
 #include "core/fail.h"
-#include "function.h"
+#include "ffi/function.h"
+#include "ffi/specs.h"
 #include "moefuse/metal.h"
-#include "specs.h"
 
 namespace moefuse::python {
 namespace {

@@ -1,7 +1,7 @@
 // The text of moefuse/metal.h's shaders. Each takes its spec, if any, then the names of its dtypes.
 #pragma once
 
-#include "arguments.h"
+#include "ffi/arguments.h"
 
 namespace moefuse::python {
 

@@ -6,17 +6,17 @@
 #include "calls.h"
 #include "core/fail.h"
 #include "core/validate.h"
-#include "dlpack.h"
 #include "exports.h"
 #include "families.h"
-#include "function.h"
+#include "ffi/dlpack.h"
+#include "ffi/function.h"
+#include "ffi/specs.h"
 #include "graph.h"
 #include "metal.h"
 #include "moefuse/layer.h"
+#include "pytorch/scratch.h"
 #include "ranks.h"
-#include "scratch.h"
 #include "selftest.h"
-#include "specs.h"
 
 namespace moefuse::python {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "calls.h"
+#include "ffi/specs.h"
 #include "moefuse/distributed.h"
-#include "specs.h"
 
 namespace moefuse::python {
 namespace {

@@ -1,7 +1,7 @@
 // Layers that span ranks. Each function that makes a shard takes the rank and their number first.
 #pragma once
 
-#include "function.h"
+#include "ffi/function.h"
 
 namespace moefuse::python {
 

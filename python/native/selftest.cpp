@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "dlpack.h"
-#include "function.h"
+#include "ffi/dlpack.h"
+#include "ffi/function.h"
+#include "ffi/specs.h"
 #include "reference/compare.h"
 #include "reference/route_cases.h"
-#include "specs.h"
 
 namespace moefuse::python {
 namespace {

@@ -1,7 +1,7 @@
 // The router's case table and its float64 oracle, for `python -m moefuse.selftest`.
 #pragma once
 
-#include "arguments.h"
+#include "ffi/arguments.h"
 
 namespace moefuse::python {
 

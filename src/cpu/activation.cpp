@@ -1,7 +1,7 @@
 // The compiler turns these loops into vector code, once for each instruction set.
 #include "cpu/activation.h"
 
-#include "cpu/targets.h"
+#include "cpu/simd/targets.h"
 #include "math/activation.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -8,7 +8,7 @@
 #include "cpu/experts.h"
 #include "cpu/parallel.h"
 #include "cpu/router.h"
-#include "cpu/rows.h"
+#include "cpu/simd/rows.h"
 #include "cpu/workspace.h"
 #include "math/scores.h"
 

@@ -6,7 +6,7 @@
 
 #include "cpu/int8.h"
 #include "cpu/router.h"
-#include "cpu/rows.h"
+#include "cpu/simd/rows.h"
 #include "moefuse/spec.h"
 
 namespace moefuse::cpu {

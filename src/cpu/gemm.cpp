@@ -9,7 +9,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
-#include "cpu/targets.h"
+#include "cpu/simd/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/gemm.cpp"
@@ -17,7 +17,7 @@
 // These must follow foreach_target.h.
 #include <hwy/highway.h>
 
-#include "cpu/decoders-inl.h"
+#include "cpu/formats/decoders-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "cpu/parallel.h"
-#include "cpu/targets.h"
+#include "cpu/simd/targets.h"
 #include "math/quantize.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -16,7 +16,7 @@
 // These must follow foreach_target.h.
 #include <hwy/highway.h>
 
-#include "cpu/gguf-inl.h"
+#include "cpu/formats/gguf-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/gemm.h"
-#include "cpu/rows.h"
+#include "cpu/simd/rows.h"
 
 namespace moefuse::cpu {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "cpu/threads.h"
+#include "core/threads.h"
 
 namespace moefuse::cpu {
 

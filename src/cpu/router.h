@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "cpu/rows.h"
+#include "cpu/simd/rows.h"
 #include "moefuse/spec.h"
 
 namespace moefuse::cpu {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cpu/experts.h"
-#include "cpu/rows.h"
+#include "cpu/simd/rows.h"
 
 namespace moefuse::cpu {
 

@@ -6,12 +6,12 @@
 #include "core/argument.h"
 #include "core/fail.h"
 #include "core/layout.h"
-#include "cuda/pieces.h"
+#include "cuda/launch/ops.h"
 #include "distributed/agreement.h"
 #include "distributed/plan.h"
 #include "distributed/shard.h"
 #include "distributed/wire.h"
-#include "layer/pieces.h"
+#include "layer/ops.h"
 #include "layer/runner_for.h"
 
 namespace moefuse {

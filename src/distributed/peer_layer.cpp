@@ -6,8 +6,8 @@
 #include "core/fail.h"
 #include "core/layout.h"
 #include "core/validate.h"
-#include "cuda/peers.h"
-#include "cuda/pieces.h"
+#include "cuda/launch/ops.h"
+#include "cuda/launch/peers.h"
 #include "distributed/shard.h"
 
 namespace moefuse {

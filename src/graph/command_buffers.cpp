@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "cuda/context.h"
-#include "cuda/memo.h"
+#include "cuda/runtime/context.h"
+#include "cuda/runtime/memo.h"
 #include "graph/operations.h"
 
 namespace moefuse::graph {

@@ -7,8 +7,8 @@
 
 #include "core/fail.h"
 #include "core/validate.h"
-#include "cuda/backend.h"
-#include "layer/pieces.h"
+#include "cuda/launch/backend.h"
+#include "layer/ops.h"
 #include "moefuse/layer.h"
 
 namespace moefuse::graph {

@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "graph/grammar.h"
 #include "graph/legality.h"
 #include "graph/operations.h"

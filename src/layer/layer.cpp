@@ -5,7 +5,7 @@
 #include "core/argument.h"
 #include "core/fail.h"
 #include "cpu/workspace.h"
-#include "cuda/scratch.h"
+#include "cuda/runtime/scratch.h"
 #include "layer/runner_for.h"
 
 namespace moefuse {

@@ -6,7 +6,7 @@
 
 #include "core/argument.h"
 #include "core/layout.h"
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "moefuse/spec.h"
 #include "moefuse/tensor.h"
 

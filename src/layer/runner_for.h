@@ -4,8 +4,8 @@
 
 #include "core/validate.h"
 #include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "cuda/device.h"
+#include "cuda/launch/backend.h"
+#include "cuda/runtime/device.h"
 
 namespace moefuse {
 

@@ -9,4 +9,4 @@ foreach(file ../math/portable.h ../math/scores.h ../math/activation.h kernels/nu
 endforeach()
 configure_file(texts.cpp.in texts.cpp @ONLY)
 
-target_sources(moefuse PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/texts.cpp shaders.cpp)
+target_sources(moefuse PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/texts.cpp)

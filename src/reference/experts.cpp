@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/layout.h"
-#include "cpu/threads.h"
+#include "core/threads.h"
 #include "reference/numbers.h"
 #include "reference/reference.h"
 

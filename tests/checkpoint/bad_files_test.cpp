@@ -2,9 +2,9 @@
 #include <gmock/gmock.h>
 #include <sys/stat.h>
 
-#include "checkpoint/random.h"
 #include "checkpoint/small_model.h"
 #include "core/refusal.h"
+#include "presets/random.h"
 
 namespace moefuse::checkpoint {
 namespace {

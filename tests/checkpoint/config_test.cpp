@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
-#include "checkpoint/description.h"
+#include "checkpoint/families/description.h"
 #include "checkpoint/small_model.h"
 #include "core/refusal.h"
 

@@ -8,7 +8,7 @@
 #include <functional>
 #include <sstream>
 
-#include "checkpoint/random.h"
+#include "presets/random.h"
 
 namespace moefuse::checkpoint {
 

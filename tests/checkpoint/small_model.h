@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/loader/checkpoint.h"
 
 namespace moefuse::checkpoint {
 

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "checkpoint/random.h"
+#include "presets/random.h"
 
 namespace moefuse::cli {
 namespace {

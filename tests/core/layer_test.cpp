@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "core/refusal.h"
-#include "layer/pieces.h"
+#include "layer/ops.h"
 
 namespace moefuse {
 namespace {

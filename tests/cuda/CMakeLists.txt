@@ -1,33 +1,33 @@
 # These fork, so they are kept apart from the tests that start the driver.
 moefuse_add_tests(cuda_jit_test
-  cache_test.cpp
-  jit_test.cpp
-  memo_test.cpp
+  jit/cache_test.cpp
+  jit/jit_test.cpp
+  runtime/memo_test.cpp
 )
 target_compile_definitions(cuda_jit_test PRIVATE MOEFUSE_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}/src")
 
 moefuse_add_tests(cuda_test
-  device_test.cpp
+  runtime/device_test.cpp
 )
 
 moefuse_add_tests(cuda_kernels_test
-  busy_card_test.cpp
-  compile_test.cpp
-  schedule_test.cpp
-  scratch_test.cpp
-  streams_test.cpp
-  support_test.cpp
-  workspace_test.cpp
+  kernels/busy_card_test.cpp
+  kernels/compile_test.cpp
+  kernels/schedule_test.cpp
+  launch/scratch_test.cpp
+  launch/streams_test.cpp
+  launch/support_test.cpp
+  launch/workspace_test.cpp
 )
 target_link_libraries(cuda_kernels_test PRIVATE moefuse_test_support)
 
-moefuse_add_tests(cuda_allocation_test allocation_test.cpp)
+moefuse_add_tests(cuda_allocation_test launch/allocation_test.cpp)
 target_link_libraries(cuda_allocation_test PRIVATE moefuse_test_support)
 
 # Only where a toolkit of CUDA 12 or later is installed. The library itself needs none.
 find_package(CUDAToolkit 12 QUIET)
 if(TARGET CUDA::nvrtc AND TARGET CUDA::cuda_driver)
-  moefuse_add_tests(cuda_declarations_test declarations_test.cpp)
+  moefuse_add_tests(cuda_declarations_test runtime/declarations_test.cpp)
   target_include_directories(cuda_declarations_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(cuda_declarations_test PRIVATE
     MOEFUSE_DRIVER_LIBRARY="${CUDA_cuda_driver_LIBRARY}")

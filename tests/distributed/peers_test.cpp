@@ -5,7 +5,7 @@
 #include <cmath>
 #include <random>
 
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 #include "distributed/shards.h"
 #include "support/backends.h"
 #include "support/specs.h"

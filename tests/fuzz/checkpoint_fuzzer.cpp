@@ -8,8 +8,8 @@
 #include <bit>
 #include <fstream>
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/store.h"
+#include "checkpoint/files/store.h"
+#include "checkpoint/loader/checkpoint.h"
 #include "moefuse/moefuse.h"
 
 namespace moefuse::checkpoint {

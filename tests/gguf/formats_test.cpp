@@ -6,7 +6,7 @@
 
 #include "core/refusal.h"
 #include "cpu/int8.h"
-#include "cuda/backend.h"
+#include "cuda/launch/backend.h"
 #include "gguf/blocks.h"
 #include "numerics/instruction_sets.h"
 #include "reference/compare.h"

@@ -1,6 +1,6 @@
 // Gate and up rows in two tensors, as GGUF files have them.
 #include "core/refusal.h"
-#include "cuda/backend.h"
+#include "cuda/launch/backend.h"
 #include "gguf/blocks.h"
 #include "support/backends.h"
 #include "support/specs.h"

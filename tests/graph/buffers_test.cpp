@@ -5,9 +5,9 @@
 #include <set>
 
 #include "core/refusal.h"
-#include "cuda/device.h"
-#include "cuda/jit_fixture.h"
-#include "cuda/pieces.h"
+#include "cuda/jit/jit_fixture.h"
+#include "cuda/launch/ops.h"
+#include "cuda/runtime/device.h"
 #include "graph/boundaries.h"
 #include "graph/plans.h"
 #include "support/backends.h"

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/argument.h"
-#include "cuda/backend.h"
+#include "cuda/launch/backend.h"
 #include "reference/compare.h"
 #include "support/backends.h"
 #include "support/specs.h"

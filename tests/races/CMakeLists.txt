@@ -1,7 +1,7 @@
 # The kernel cache's tests under TSan. These objects take the place of the library's own.
-set(cuda ${PROJECT_SOURCE_DIR}/src/cuda)
+set(jit ${PROJECT_SOURCE_DIR}/src/cuda/jit)
 add_executable(kernel_cache_tsan
-  ../cuda/cache_test.cpp ../cuda/memo_test.cpp ${cuda}/compiler.cpp ${cuda}/disk_cache.cpp)
+  ../cuda/jit/cache_test.cpp ../cuda/runtime/memo_test.cpp ${jit}/compiler.cpp ${jit}/disk_cache.cpp)
 target_include_directories(kernel_cache_tsan PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(kernel_cache_tsan PRIVATE -O0 -fsanitize=thread)
 target_link_libraries(kernel_cache_tsan PRIVATE

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/device.h"
+#include "cuda/runtime/device.h"
 
 namespace moefuse::test {
 

@@ -1,7 +1,7 @@
 """Every use of PyTorch's private interfaces, each with the gain that earns it its place.
 
 This imports nothing of moefuse, and PyTorch's compiler only when that is in use. Of CPython,
-python/native/cpython.h declares all that C++ uses, and that is its stable ABI.
+python/native/pytorch/cpython.h declares all that C++ uses, and that is its stable ABI.
 """
 
 import ctypes
@@ -44,7 +44,7 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
 
 
 def shortcut_parts() -> dict[str, Any]:
-    """For python/native/shortcut.cpp. A part that a release lacks is None."""
+    """For python/native/pytorch/shortcut.cpp. A part that a release lacks is None."""
 
     def private(*path: str) -> Any:
         root: Any = torch._C
@@ -71,7 +71,7 @@ def shortcut_parts() -> dict[str, Any]:
 
 
 def allocator_functions() -> list[int] | None:
-    """For python/native/scratch.cpp, or None if this build has no such functions.
+    """For python/native/pytorch/scratch.cpp, or None if this build has no such functions.
 
     They are from AOTInductor's C interface. Unlike `torch.empty` they need no GIL, and never launch
     the kernel that fills new memory in deterministic mode.

@@ -1,5 +1,5 @@
 // The driver and NVRTC, in one library. Work runs when the host waits for any of it.
-#include "cuda/driver.h"
+#include "cuda/runtime/driver.h"
 
 #include <dlfcn.h>
 #include <fmt/format.h>

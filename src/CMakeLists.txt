@@ -1,0 +1,17 @@
+# A unity build joins each folder's files. Highway's include themselves, so they stay apart.
+set_target_properties(moefuse PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(folder core reference cpu cuda metal layer distributed graph checkpoint presets)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${folder}/*.cpp)
+  target_sources(moefuse PRIVATE ${files})
+  if(NOT folder STREQUAL cpu)
+    set_source_files_properties(${files} TARGET_DIRECTORY moefuse PROPERTIES UNITY_GROUP ${folder})
+  endif()
+endforeach()
+
+include(cuda/jit/embed.cmake)
+add_subdirectory(metal)
+# GCC makes no vector code of a loop whose comparisons might trap. No result changes.
+set_source_files_properties(cpu/activation.cpp TARGET_DIRECTORY moefuse
+                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+target_link_libraries(moefuse PRIVATE
+  hwy::hwy ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

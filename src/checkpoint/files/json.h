@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+
+#include "checkpoint/files/file.h"
+
+namespace moefuse::checkpoint {
+
+// The safetensors format's own limit on a header.
+inline constexpr std::int64_t kMaxJsonBytes = 100'000'000;
+inline constexpr int kMaxJsonDepth = 64;
+
+// Python's bare Infinity, -Infinity and NaN are read as strings. Errors name `path`.
+nlohmann::json parse_json_object(const std::filesystem::path& path, std::string_view text);
+// Parses a range of `file`.
+nlohmann::json read_json_object(const File& file, std::int64_t offset, std::int64_t bytes);
+nlohmann::json read_json_object(const File& file);
+
+// The value, if it is a whole number from 0 up.
+std::optional<std::int64_t> as_size(const nlohmann::json& value);
+
+// The value as a message quotes it, cut short if it is long.
+std::string excerpt(const nlohmann::json& value);
+
+}  // namespace moefuse::checkpoint

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/files/safetensors.h"
+
+namespace moefuse::checkpoint {
+
+inline constexpr const char* kSingleFile = "model.safetensors";
+inline constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+// A folder's tensors by name, in one file or in shards. A shard is opened when it is first needed.
+class Store {
+ public:
+  explicit Store(std::filesystem::path folder);
+
+  bool contains(std::string_view name) const { return file_of_.contains(name); }
+  bool has_names_under(std::string_view prefix) const;
+  // Relative to the folder.
+  std::set<std::string> files_under(std::string_view prefix) const;
+
+  const StoredTensor& take(const std::string& name);
+  // Counts the tensors whose names start with `prefix` as taken.
+  void leave(std::string_view prefix);
+  // Throws if a tensor whose name starts with `prefix` was never taken.
+  void require_all_taken(std::string_view prefix) const;
+
+ private:
+  void read_index();
+
+  std::filesystem::path folder_;
+  // The file that lists the names.
+  std::filesystem::path listing_;
+  std::map<std::string, std::string, std::less<>> file_of_;
+  std::map<std::string, Header> headers_;
+  std::set<std::string> taken_;
+};
+
+}  // namespace moefuse::checkpoint

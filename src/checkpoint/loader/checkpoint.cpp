@@ -1,0 +1,103 @@
+#include "checkpoint/loader/checkpoint.h"
+
+#include "checkpoint/loader/layer_reader.h"
+#include "core/validate.h"
+#include "moefuse/layer.h"
+
+namespace moefuse {
+namespace checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Transformers would load the file that this key names.
+void require_usual_file_names(const Config& config) {
+  constexpr std::string_view kKey = "transformers_weights";
+  const auto name = config.find<std::string>(kKey);
+  if (name && name != kSingleFile && name != kIndexFile) {
+    config.refuse(kKey, fmt::format("{} or {}", kSingleFile, kIndexFile));
+  }
+}
+
+// Transformers applies a PEFT adapter that lies beside a model.
+void require_no_adapter(const fs::path& folder, int layer) {
+  const fs::path file = folder / "adapter_model.safetensors";
+  if (!is_present(folder / "adapter_config.json") || !is_present(file)) return;
+  const std::string number = fmt::format(".{}.", layer);
+  for (const auto& [name, tensor] : read_safetensors_header(file)) {
+    const std::size_t first_number = name.find_first_of("0123456789");
+    if (first_number == std::string::npos || name.find(number) != first_number - 1) continue;
+    if (name.find("attn") != std::string::npos) continue;
+    fail_in<ArgumentError>(file, "expected an adapter that is merged into the model, got {}", name);
+  }
+}
+
+Description describe_folder(const fs::path& folder, std::optional<int> layer) {
+  std::error_code error;
+  if (!fs::is_directory(folder, error)) {
+    fail_in(folder, "expected a checkpoint folder, with config.json in it, got {}",
+            error ? "nothing: " + error.message() : "a file");
+  }
+  const Config config(folder / "config.json");
+  Description description = describe(config, layer);
+  description.quantisation = read_quantisation(config, description);
+  require_usual_file_names(config);
+  require_no_adapter(folder, description.layer);
+  return description;
+}
+
+LayerSpec checked_shapes(const fs::path& folder, const Block& block) {
+  LayerSpec shapes = block.read(std::nullopt);
+  block.require_all_read();
+  try {
+    validate(shapes);
+  } catch (const ArgumentError& error) {
+    fail_in<ArgumentError>(folder, "{}", error.what());
+  }
+  return shapes;
+}
+
+}  // namespace
+
+LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
+  const Description description = describe_folder(folder, layer);
+  Store store(folder);
+  return {.family = std::string(description.family.model_types.front()),
+          .layer = description.layer,
+          .is_latent = description.latent_width != 0,
+          .shapes = checked_shapes(folder, Block(description, store))};
+}
+
+LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank) {
+  const Description description = describe_folder(folder, layer);
+  Store store(folder);
+  const Block block(description, store);
+  // Finds any fault before gigabytes are copied.
+  checked_shapes(folder, block);
+  return block.read(device, rank);
+}
+
+std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<int> layer) {
+  const Description description = describe_folder(folder, layer);
+  if (!is_present(folder / kIndexFile)) return {kSingleFile};
+  Store store(folder);
+  std::set<std::string> files;
+  for (const std::string& prefix : Block(description, store).prefixes()) {
+    files.merge(store.files_under(prefix));
+  }
+  return {files.begin(), files.end()};
+}
+
+}  // namespace checkpoint
+
+LayerSpec load_shard(const std::filesystem::path& folder, Rank rank, std::optional<int> layer,
+                     Device device) {
+  return checkpoint::load_layer(folder, layer, device, rank);
+}
+
+Layer Layer::from_pretrained(const std::filesystem::path& folder, std::optional<int> layer,
+                             Device device) {
+  return Layer(checkpoint::load_layer(folder, layer, device));
+}
+
+}  // namespace moefuse

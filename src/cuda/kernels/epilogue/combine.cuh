@@ -1,0 +1,181 @@
+// The last phase: the weighted sum of each token's slots, in slot order and in FP32, with the
+// shared expert last.
+#pragma once
+
+#include "cuda/kernels/epilogue/outputs.cuh"
+
+namespace moefuse::cuda {
+
+constexpr bool kHasIdentities = kExperts.first_identity < kNumExperts;
+constexpr bool kIsScaled = kExperts.output_scale != 1.0F;
+
+// One warp's unit of work: one token's outputs from one down block.
+class CombineUnit {
+ public:
+  MOEFUSE_INLINE void load(const LayerParams& params, const BlockState& state, int unit) {
+    token_ = unit / kDownBlocks;
+    block_ = unit % kDownBlocks;
+    const int my_slot = token_ * kTopK + min(lane_index(), kTopK - 1);
+    weight_ = state.weight_of(params, kRoutedBank, my_slot);
+    // Otherwise every slot has an output, and the loads need not wait for the ids.
+    if (kHasIdentities || kExperts.has_expert_map || params.source.ids.data != nullptr ||
+        params.source.bias_rows.rows.data != nullptr || params.source.skip != nullptr) {
+      // Without these, a skipped token's sum is +0 as it stands.
+      if constexpr (kHasShared || kIsScaled) is_skipped_ = is_skipped(params.source, token_);
+      const int id = state.id_of(params, my_slot);
+      stored_ = __ballot_sync(kAllLanes, id != kSkipped && id < kExperts.first_identity);
+      if constexpr (kHasIdentities)
+        identities_ = __ballot_sync(kAllLanes, id >= kExperts.first_identity);
+    }
+    const auto piece = [&](int bank, int slot) {
+      return __ldcs(output_pieces(params, bank, slot, block_) + lane_index());
+    };
+#pragma unroll
+    for (int choice = 0; choice < kTopK; ++choice) {
+      if (has(stored_, choice)) pieces_[choice] = piece(kRoutedBank, token_ * kTopK + choice);
+    }
+    if constexpr (kHasShared) {
+      shared_piece_ = piece(kSharedBank, token_);
+      shared_weight_ = state.weight_of(params, kSharedBank, token_);
+    }
+  }
+
+  MOEFUSE_INLINE void finish(const LayerParams& params, const BlockState& state) const {
+    const Pairs input = kHasIdentities && identities_ != 0 ? load_input(params) : Pairs{};
+    Pairs sums = {};
+#pragma unroll
+    for (int choice = 0; choice < kTopK; ++choice) {
+      const float weight = __shfl_sync(kAllLanes, weight_, choice);
+      if (has(stored_, choice)) {
+        sums.add(Pairs::of(pieces_[choice]), kExperts.routed.kind.weight_on_input ? 1.0F : weight);
+      }
+      if (kHasIdentities && has(identities_, choice)) sums.add(input, weight);
+    }
+    if constexpr (kIsScaled) sums.scale(kExperts.output_scale);
+    if constexpr (kHasShared) {
+      sums.add(Pairs::of(shared_piece_), kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
+    }
+    if (is_skipped_) sums = {};
+    if (kHasPeers && state.has_lost_peer) sums.add(sums, math::from_bits(~0U));
+    sums.transpose();
+    if (column() < kHidden) {
+      store_eight(params.out, token_, column(),
+                  {sums.even[0], sums.odd[0], sums.even[1], sums.odd[1], sums.even[2], sums.odd[2],
+                   sums.even[3], sums.odd[3]},
+                  params.out_is_aligned);
+    }
+    if (params.discards_outputs) discard(params);
+  }
+
+ private:
+  struct Pairs {
+    static MOEFUSE_INLINE Pairs of(uint4 piece) {
+      return of(Packed<Element::kBF16, 8>{{piece.x, piece.y, piece.z, piece.w}});
+    }
+
+    template <Element kElement>
+    static MOEFUSE_INLINE Pairs of(const Packed<kElement, 8>& values) {
+      return {{values[0], values[2], values[4], values[6]},
+              {values[1], values[3], values[5], values[7]}};
+    }
+
+    MOEFUSE_INLINE void add(const Pairs& values, float weight) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        even[i] = fmaf(weight, values.even[i], even[i]);
+        odd[i] = fmaf(weight, values.odd[i], odd[i]);
+      }
+    }
+
+    MOEFUSE_INLINE void scale(float factor) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        even[i] *= factor;
+        odd[i] *= factor;
+      }
+    }
+
+    // Between the stored order and eight adjacent columns: a quad's lane q takes every pair q.
+    MOEFUSE_INLINE void transpose() {
+      transpose_in_quad(even);
+      transpose_in_quad(odd);
+    }
+
+    float even[4];
+    float odd[4];
+  };
+
+  static MOEFUSE_INLINE bool has(uint32_t choices, int choice) { return (choices >> choice) % 2; }
+
+  MOEFUSE_INLINE int column() const {
+    return block_ * kTileWeightRows + lane_in_quad() / 2 * kBlock + quad_index() * 16 +
+           lane_in_quad() % 2 * 8;
+  }
+
+  // The very columns that this lane will write, so `out` may be x.
+  MOEFUSE_INLINE Pairs load_input(const LayerParams& params) const {
+    using Values = Packed<kInput.x, 8>;
+    Values values = {};
+    if (column() < kHidden) {
+      values = Values::load<kInput.aligned>(address_of(params.x, kInput.x, token_, column()));
+    }
+    Pairs pairs = Pairs::of(values);
+    pairs.transpose();
+    return pairs;
+  }
+
+  MOEFUSE_INLINE void discard(const LayerParams& params) const {
+    constexpr int kLinePieces = kLineBytes / sizeof(uint4);
+    constexpr int kLines = kWarpSize / kLinePieces;
+    __syncwarp();  // Every lane has read them.
+#pragma unroll
+    for (int line = lane_index(); line < kTopK * kLines; line += kWarpSize) {
+      discard_line(output_pieces(params, kRoutedBank, token_ * kTopK + line / kLines, block_) +
+                   line % kLines * kLinePieces);
+    }
+  }
+
+  int token_;
+  int block_;
+  bool is_skipped_ = false;
+  // One bit for each choice.
+  uint32_t stored_ = kAllLanes;
+  uint32_t identities_ = 0;
+  // Lane j has choice j's.
+  float weight_;
+  float shared_weight_;
+  uint4 pieces_[kTopK];
+  uint4 shared_piece_;
+};
+
+// Units are dealt out by block number. That is safe for a block that starts late, since no block
+// waits for another's combine.
+MOEFUSE_INLINE bool has_combine_units(const LayerParams& params) {
+  return blockIdx.x * kMathWarps < params.tokens * kDownBlocks;
+}
+
+MOEFUSE_INLINE void combine(const LayerParams& params, BlockState& state) {
+  // About 16 loads in flight for each thread fill the memory bus.
+  constexpr int kAtOnce = smaller(ceil_div(16, kTopK), 4);
+  const int units = params.tokens * kDownBlocks;
+  const int stride = gridDim.x * kMathWarps;
+  if (!has_combine_units(params)) return;
+  if (threadIdx.x == 0) state.outputs_ready.wait(0);
+  sync_math_warps();
+
+#pragma unroll 1
+  for (int first = blockIdx.x * kMathWarps + warp_index(); first < units;
+       first += kAtOnce * stride) {
+    CombineUnit batch[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * stride < units) batch[i].load(params, state, first + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * stride < units) batch[i].finish(params, state);
+    }
+  }
+}
+
+}  // namespace moefuse::cuda

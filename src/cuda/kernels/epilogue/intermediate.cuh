@@ -1,0 +1,132 @@
+// What follows a gate/up tile: the activation, and its result stored as the down tiles' input.
+// A slot gets one group of 128 columns from it, or two where there is no gate.
+#pragma once
+
+#include "cuda/kernels/epilogue/sums.cuh"
+#include "cuda/kernels/formats/rows.cuh"
+#include "math/activation.h"
+
+namespace moefuse::cuda {
+
+template <typename F>
+MOEFUSE_INLINE float activate(float gate, float up) {
+  constexpr ActivationConfig kActivation = F::kKind.activation;
+  switch (kActivation.formula) {
+    case Formula::kGeGlu:
+      return math::gelu(gate) * up;
+    case Formula::kGeGluTanh:
+      return math::gelu_tanh(gate) * up;
+    case Formula::kRelu2:
+      return math::relu_squared(up);
+    case Formula::kSitu:
+      return math::situ(gate, up, kActivation.gate_cap, kActivation.up_cap);
+    default:
+      return math::activate(gate, up, kActivation.swiglu);
+  }
+}
+
+// The group whose up rows are half `half` of the tile.
+template <typename F, typename Sums>
+struct IntermediateGroup {
+  MOEFUSE_INLINE float value(int lower, int octet, int odd) const {
+    constexpr bool kRagged =
+        kExperts.routed.width % kBlock != 0 || kExperts.shared.width % kBlock != 0;
+    const float result =
+        activate<F>(sums.halves[0].at(lower, octet, odd), sums.halves[half].at(lower, octet, odd));
+    // Rows past I were read as zero bytes, which in INT4 are not zeros.
+    const int column = F::first_row(tile, half) + sums.weight_row(lower, octet, odd);
+    return kRagged && column >= tile.expert_width() ? 0.0F : result;
+  }
+
+  MOEFUSE_INLINE GroupPlace place(const LayerParams& params, int token) const {
+    return place_of(params.workspace.banks[tile.bank()].intermediate, F::kRows, tile.expert_width(),
+                    tile.slots[token], F::first_row(tile, half) / kBlock);
+  }
+
+  Sums& sums;
+  const Tile& tile;
+  int half;
+};
+
+// A quad holds all of a token's 128 columns, so nothing leaves the warp's registers.
+template <typename F>
+MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerParams& params,
+                          BlockState& /*state*/) {
+#pragma unroll
+  for (int lower = 0; lower < 2; ++lower) {
+    float values[kBlock / 4];
+    float largest = 0.0F;
+#pragma unroll
+    for (int i = 0; i < kBlock / 4; ++i) {
+      values[i] = group.value(lower, i / 2, i % 2);
+      largest = fmaxf(largest, fabsf(values[i]));
+    }
+    const math::GroupScale scale = math::group_scale(max_across<4>(largest));
+    const bool exists = TokenRowSums::token(lower) < group.tile.tokens;
+    const GroupPlace place = group.place(params, TokenRowSums::token(lower));
+    if (exists && lane_in_quad() == 0) *place.scale = scale.from_fp8;
+
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      // Word i holds this lane's two pairs of the part's 16-column piece i.
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* four = values + 16 * part + 4 * i;
+        words[i] = narrow_to_fp8(four[0] * scale.to_fp8, four[1] * scale.to_fp8,
+                                 four[2] * scale.to_fp8, four[3] * scale.to_fp8);
+      }
+      transpose_in_quad(words);
+      const uint4 piece = {
+          __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+          __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
+      if (exists) place.pieces[4 * part + lane_in_quad()] = piece;
+    }
+  }
+}
+
+// A token's columns are spread over all eight warps, so they meet in shared memory.
+template <typename F, int kTokens, bool kSplit>
+MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> group,
+                          const LayerParams& params, BlockState& state) {
+#pragma unroll
+  for (int first = 0; first < kTokens; first += kExchangeTokens) {
+    if (first >= group.tile.tokens) break;
+    sync_math_warps();  // The exchange's last contents have been read.
+#pragma unroll
+    for (int i = 0; i < kExchangeTokens / 2; ++i) {
+      const int lower = i / 2 % 2;
+      state.exchange[fragment_column(i / 4, i % 2)][fragment_row(lower)] =
+          group.value(lower, first / 8 + i / 4, i % 2);
+    }
+    sync_math_warps();  // Its new contents are complete.
+
+    const int token = threadIdx.x / kLanesPerGroup;
+    // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
+    // registers.
+    if (warp_index() * (kWarpSize / kLanesPerGroup) >= kExchangeTokens) continue;
+    const float* mine = &state.exchange[token][first_column_in_group(F::kRows)];
+    const auto values =
+        Packed<Element::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
+    const GroupPlace place = group.place(params, first + token);
+    const bool exists = first + token < group.tile.tokens;
+    if constexpr (kSplit) {
+      store_bf16_group<F::kRows>(values, place,
+                                 [&](int lower) { return exists && group.sums.has_rows(lower); });
+    } else {
+      store_group<F::kRows>(values, place, exists);
+    }
+  }
+}
+
+template <typename F, typename Sums>
+MOEFUSE_INLINE void store_intermediate(Sums& sums, const LayerParams& params, BlockState& state,
+                                       const Tile& tile) {
+#pragma unroll
+  for (int half = F::kHasGate ? 1 : 0; half < kHalves; ++half) {
+    if (!F::kHasGate && F::first_row(tile, half) >= tile.expert_width()) break;
+    store(IntermediateGroup<F, Sums>{sums, tile, half}, params, state);
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,73 @@
+// What follows a down tile: each slot's 256 outputs, rounded to BF16 and left for the combine.
+//
+// They are stored in the order that the tensor cores leave them in, so that a thread writes 16
+// bytes straight from its registers. Piece `4 * strip + q` of a tile holds four pairs: pair
+// `2 * half + second` is columns `128 * half + 16 * strip + 8 * second + 2 * q` and the next.
+#pragma once
+
+#include "cuda/kernels/epilogue/sums.cuh"
+
+namespace moefuse::cuda {
+
+constexpr int kStrips = kBlock / 16;
+
+// The 32 pieces of one slot and one down block.
+MOEFUSE_INLINE uint4* output_pieces(const LayerParams& params, int bank, int slot, int block) {
+  return reinterpret_cast<uint4*>(params.workspace.banks[bank].outputs) +
+         (static_cast<int64_t>(slot) * kDownBlocks + block) * kWarpSize;
+}
+
+// Those of a tile's token, on the rank that brought it.
+MOEFUSE_INLINE uint4* output_pieces(const LayerParams& params, const Tile& tile, int token) {
+  const SlotHome home = home_of(tile.slots[token]);
+  uint4* const own = output_pieces(params, tile.bank(), home.slot, tile.block);
+  return tile.is_shared() ? own : at_peer(params, home.rank, own);
+}
+
+template <int kColumns>
+MOEFUSE_INLINE uint32_t bf16_pair(Fragment<kColumns>& sums, int lower, int octet) {
+  return narrow_pair(sums.at(lower, octet, 0), sums.at(lower, octet, 1), Element::kBF16);
+}
+
+MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const LayerParams& params, const Tile& tile) {
+#pragma unroll
+  for (int lower = 0; lower < 2; ++lower) {
+    if (sums.token(lower) >= tile.tokens) continue;
+    uint4* pieces = output_pieces(params, tile, sums.token(lower));
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const auto pair = [&](int half, int second) {
+        return bf16_pair(sums.halves[half], lower, 2 * strip + second);
+      };
+      pieces[4 * strip + lane_in_quad()] = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
+    }
+  }
+}
+
+// A warp's weight rows are one strip. Transposing gives each quad a token, as above.
+template <int kTokens, bool kSplit>
+MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens, kSplit>& sums, const LayerParams& params,
+                                  const Tile& tile) {
+  const int strip = threadIdx.x / kWarpSize;
+#pragma unroll
+  for (int octet = 0; octet < kTokens / 8; ++octet) {
+    const auto pair = [&](int half, int second) {
+      return transpose_fragment(bf16_pair(sums.halves[half], second, octet));
+    };
+    const uint4 piece = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
+    const int token = 8 * octet + quad_index();
+    if (token >= tile.tokens) continue;
+    uint4& place = output_pieces(params, tile, token)[4 * strip + lane_in_quad()];
+    if constexpr (!kSplit) {
+      place = piece;
+    } else if (sums.has_rows(0)) {
+      place.x = piece.x;
+      place.z = piece.z;
+    } else {
+      place.y = piece.y;
+      place.w = piece.w;
+    }
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,188 @@
+// Loads, stores and conversions of the number formats.
+#pragma once
+
+#include "cuda/kernels/params/arguments.h"
+
+namespace moefuse::cuda {
+
+constexpr int bytes_of(Element element) {
+  if (element == Element::kI64) return 8;
+  if (element == Element::kE8M0 || element == Element::kE4M3) return 1;
+  return element == Element::kF16 || element == Element::kBF16 ? 2 : 4;
+}
+
+// `element` is apart from the matrix so that a caller who knows it can pass a constant.
+MOEFUSE_INLINE char* address_of(const Matrix& matrix, Element element, int row, int column) {
+  return static_cast<char*>(matrix.data) + (row * matrix.row_stride + column) * bytes_of(element);
+}
+
+MOEFUSE_INLINE float widen(uint16_t bits, Element element) {
+  if (element == Element::kBF16) return __uint_as_float(static_cast<uint32_t>(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+MOEFUSE_INLINE float2 widen_pair(uint32_t pair, Element element) {
+  if (element == Element::kBF16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+  }
+  return {widen(pair & 0xFFFFU, element), widen(pair >> 16, element)};
+}
+
+// All narrowing rounds to nearest even, with the first value in the low bits.
+MOEFUSE_INLINE uint32_t narrow_pair(float first, float second, Element element) {
+  uint32_t pair;
+  if (element == Element::kBF16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+MOEFUSE_INLINE uint32_t narrow_to_fp8(float first, float second, float third, float fourth) {
+  uint32_t packed;
+  asm("{ .reg .b16 low, high;"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(packed)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return packed;
+}
+
+MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
+  uint16_t codes[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(four));
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes[pair]));
+  return widen_pair(halves, Element::kF16);
+}
+
+// Pairs of BF16 values. Each rounds once, and keeps subnormals.
+MOEFUSE_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+
+// For a value that is converted much later. In assembly, or the compiler repacks a narrow one as
+// soon as it can, and waits for it there.
+MOEFUSE_INLINE uint32_t load_global_bits(const char* address, Element element) {
+  uint32_t bits;
+  if (element == Element::kF32) {
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else if (element == Element::kE8M0) {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+  }
+  return bits;
+}
+
+MOEFUSE_INLINE float value_of(uint32_t bits, Element element) {
+  if (element == Element::kF32) return __uint_as_float(bits);
+  if (element != Element::kE8M0) return widen(bits, element);
+  // An exponent alone, but that 0 is the subnormal 2^-127, and 255 is NaN and not infinity.
+  const float power = __uint_as_float(max(bits << 23, 0x400000U));
+  return fmaf(power, 0.0F, power);
+}
+
+MOEFUSE_INLINE float load_float(const char* address, Element element) {
+  if (element == Element::kF32) return *reinterpret_cast<const float*>(address);
+  if (element == Element::kE8M0) return value_of(static_cast<uint8_t>(*address), element);
+  return value_of(*reinterpret_cast<const uint16_t*>(address), element);
+}
+
+MOEFUSE_INLINE float load_float(const Matrix& matrix, Element element, int row, int column) {
+  return load_float(address_of(matrix, element, row, column), element);
+}
+
+MOEFUSE_INLINE float load_float(const Matrix& matrix, int row, int column) {
+  return load_float(matrix, matrix.element, row, column);
+}
+
+MOEFUSE_INLINE int64_t load_integer(const Matrix& matrix, int64_t row, int column) {
+  const int64_t index = row * matrix.row_stride + column;
+  return matrix.element == Element::kI64 ? static_cast<const int64_t*>(matrix.data)[index]
+                                         : static_cast<const int32_t*>(matrix.data)[index];
+}
+
+MOEFUSE_INLINE void store_integer(const Matrix& matrix, int64_t row, int column, int value) {
+  const int64_t index = row * matrix.row_stride + column;
+  if (matrix.element == Element::kI64) {
+    static_cast<int64_t*>(matrix.data)[index] = value;
+  } else {
+    static_cast<int32_t*>(matrix.data)[index] = value;
+  }
+}
+
+// `kCount` adjacent values as they lie in memory.
+template <Element kElement, int kCount>
+struct Packed {
+  static constexpr int kBytes = kCount * bytes_of(kElement);
+
+  // One or two wide loads if `kAligned`, and otherwise two bytes at a time.
+  template <bool kAligned>
+  static MOEFUSE_INLINE Packed load(const char* address) {
+    if constexpr (kAligned) return *reinterpret_cast<const Packed*>(address);
+    const auto* halves = reinterpret_cast<const uint16_t*>(address);
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) {
+      packed.words[i] = halves[2 * i] | static_cast<uint32_t>(halves[2 * i + 1]) << 16;
+    }
+    return packed;
+  }
+
+  MOEFUSE_INLINE float operator[](int index) const {
+    if constexpr (kElement == Element::kF32) return __uint_as_float(words[index]);
+    const float2 pair = widen_pair(words[index / 2], kElement);
+    return index % 2 == 0 ? pair.x : pair.y;
+  }
+
+  alignas(smaller(kBytes, 16)) uint32_t words[kBytes / 4];
+};
+
+template <int kWords>
+MOEFUSE_INLINE void store_words(char* address, const uint32_t (&words)[kWords], bool aligned) {
+  if (aligned) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      reinterpret_cast<uint4*>(address)[i / 4] = {words[i], words[i + 1], words[i + 2],
+                                                  words[i + 3]};
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kWords; ++i) {
+    reinterpret_cast<uint16_t*>(address)[i] = words[i / 2] >> (16 * (i % 2));
+  }
+}
+
+MOEFUSE_INLINE void store_eight(const Matrix& matrix, int row, int column, const float (&values)[8],
+                                bool aligned) {
+  char* address = address_of(matrix, matrix.element, row, column);
+  if (matrix.element == Element::kF32) {
+    uint32_t words[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[i] = __float_as_uint(values[i]);
+    store_words(address, words, aligned);
+  } else {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words[i] = narrow_pair(values[2 * i], values[2 * i + 1], matrix.element);
+    }
+    store_words(address, words, aligned);
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,87 @@
+// Stores activations, a group of 128 at a time, in the form that their weights need.
+//
+// A thread of the main loop takes 16 adjacent bytes of a packed weight row, which is not the order
+// in which wgmma deals out the depth. The tokens' columns are reordered to match, once, here.
+#pragma once
+
+#include "cuda/kernels/formats/numbers.cuh"
+#include "cuda/kernels/ptx/warp.cuh"
+#include "math/quantize.h"
+
+namespace moefuse::cuda {
+
+constexpr int kLanesPerGroup = 8;
+constexpr int kValuesPerLane = kBlock / kLanesPerGroup;
+
+// Where one group goes.
+struct GroupPlace {
+  uint4* pieces;
+  float* scale;
+};
+
+MOEFUSE_INLINE GroupPlace place_of(const Rows& rows, RowForm form, int width, int row, int group) {
+  const int64_t offset =
+      static_cast<int64_t>(row) * row_bytes(form, width) + group * group_bytes(form);
+  return {reinterpret_cast<uint4*>(rows.values + offset),
+          rows.scales + row * scale_pitch(width) + group};
+}
+
+// The first of the 16 columns that this lane brings to `store_group`.
+MOEFUSE_INLINE int first_column_in_group(RowForm form) {
+  const int part = lane_index() % kLanesPerGroup;
+  return kValuesPerLane * (form == RowForm::kBf16ForNibbles ? part % 4 * 2 + part / 4 : part);
+}
+
+template <typename Values>
+MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool exists) {
+  float largest = 0.0F;
+#pragma unroll
+  for (int i = 0; i < kValuesPerLane; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  const math::GroupScale scale = math::group_scale(max_across<kLanesPerGroup>(largest));
+
+  const auto word = [&](int i) {
+    return narrow_to_fp8(values[i] * scale.to_fp8, values[i + 1] * scale.to_fp8,
+                         values[i + 2] * scale.to_fp8, values[i + 3] * scale.to_fp8);
+  };
+  if (!exists) return;
+  place.pieces[lane_index() % kLanesPerGroup] = {word(0), word(4), word(8), word(12)};
+  // All eight lanes store the same value. ptxas spills a register to work out which lane is first.
+  *place.scale = scale.from_fp8;
+}
+
+// `exists(eighth)` is for the lane's first or second eight columns.
+template <RowForm kForm, typename Values, typename Exists>
+MOEFUSE_INLINE void store_bf16_group(const Values& values, GroupPlace place, Exists exists) {
+  const int part = lane_index() % kLanesPerGroup;
+#pragma unroll
+  for (int eighth = 0; eighth < 2; ++eighth) {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // A mask takes nibbles i and i + 4 out of a word together.
+      constexpr bool kSpread = kForm == RowForm::kBf16ForNibbles;
+      const int first = 8 * eighth + (kSpread ? i : 2 * i);
+      pairs[i] = narrow_pair(values[first], values[first + (kSpread ? 4 : 1)], Element::kBF16);
+    }
+    int piece = 2 * part + eighth;
+    if constexpr (kForm != RowForm::kBf16) {
+      // Of each piece, wgmma gives pair q to a quad's lane q.
+      transpose_in_quad(pairs);
+      piece = part / 4 * 8 + 4 * eighth + part % 4;
+    }
+    if (exists(eighth)) place.pieces[piece] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+}
+
+// Eight adjacent lanes store one group. The whole warp must call it, so a group that does not exist
+// passes `exists = false`.
+template <RowForm kForm, typename Values>
+MOEFUSE_INLINE void store_group(const Values& values, GroupPlace place, bool exists) {
+  if constexpr (kForm == RowForm::kFp8) {
+    store_fp8_group(values, place, exists);
+  } else {
+    store_bf16_group<kForm>(values, place, [&](int) { return exists; });
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,37 @@
+// Work that whole blocks share out between them.
+//
+// Items are claimed, never derived from a block's number, so the blocks that are resident can
+// finish without those that another stream keeps off the card.
+#pragma once
+
+#include "cuda/kernels/sm90/block_state.cuh"
+
+namespace moefuse::cuda {
+
+// For thread 0, whose first claim may come long before the work.
+MOEFUSE_INLINE int claim(const WorkCounters& counters) { return atomicAdd(counters.claimed, 1U); }
+
+// For all the block's threads. Returns when every item has been claimed.
+template <typename Work>
+MOEFUSE_INLINE void take_items(const WorkCounters& counters, int items, int claimed,
+                               BlockState& state, Work work) {
+  while (true) {
+    if (threadIdx.x == 0) state.claimed_item = claimed;
+    __syncthreads();
+    const int item = uniform(state.claimed_item);
+    if (item >= items) return;
+    work(item);
+    __syncthreads();
+    // Each is a trip to L2, so they are made side by side. The release covers the item's results.
+    if (threadIdx.x == 0) claimed = claim(counters);
+    if (threadIdx.x == kWarpSize) add_release(counters.finished, 1);
+  }
+}
+
+// Acquires every item's results, and the barrier passes that on to the other threads.
+MOEFUSE_INLINE void wait_for_items(const WorkCounters& counters, int items) {
+  if (threadIdx.x == 0) wait_for_count(counters.finished, items);
+  __syncthreads();
+}
+
+}  // namespace moefuse::cuda

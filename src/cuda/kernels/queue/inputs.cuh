@@ -1,0 +1,88 @@
+// What the experts need of x: its rows in each bank's form, and the shared expert's weights.
+#pragma once
+
+#include "cuda/kernels/formats/rows.cuh"
+#include "cuda/kernels/queue/tile.cuh"
+#include "math/scores.h"
+
+namespace moefuse::cuda {
+
+constexpr int kRowGroups = ceil_div(kHidden, kBlock);
+
+// Groups are numbered through all the tokens, and this warp takes `kGroupsPerWarp` of them.
+template <int kBank>
+MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
+  constexpr RowForm kForm = Format<kBank>::kRows;
+  constexpr int kGroupsAtOnce = kWarpSize / kLanesPerGroup;
+  constexpr int kRounds = kGroupsPerWarp / kGroupsAtOnce;
+  using Values = Packed<kInput.x, kValuesPerLane>;
+  const auto index = [&](int round) {
+    return first_group + round * kGroupsAtOnce + lane_index() / kLanesPerGroup;
+  };
+
+  const Workspace& workspace = params.workspace;
+  const Rows& rows = kBank == kRoutedBank ? workspace.converted : workspace.banks[kBank].input;
+
+  Values values[kRounds] = {};
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int token = index(round) / kRowGroups;
+    const int column = index(round) % kRowGroups * kBlock + first_column_in_group(kForm);
+    if (token < params.tokens && column < kHidden) {
+      values[round] =
+          Values::template load<kInput.aligned>(address_of(params.x, kInput.x, token, column));
+    }
+  }
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int token = index(round) / kRowGroups;
+    const int group = index(round) % kRowGroups;
+    const GroupPlace place = place_of(rows, kForm, kHidden, token, group);
+    if constexpr (kInput.x != Element::kE4M3) {
+      store_group<kForm>(values[round], place, token < params.tokens);
+    } else if (token < params.tokens) {
+      const int part = lane_index() % kLanesPerGroup;
+      place.pieces[part] = reinterpret_cast<const uint4&>(values[round]);
+      if (part == 0) *place.scale = load_float(params.x_scales, Element::kF32, token, group);
+    }
+  }
+}
+
+MOEFUSE_INLINE void gate_shared_expert(const LayerParams& params, int token) {
+  constexpr int kAtOnce = 8;
+  float sum = 0.0F;
+#pragma unroll 4
+  for (int column = lane_index() * kAtOnce; column < kHidden; column += kWarpSize * kAtOnce) {
+    const auto x = Packed<kInput.x, kAtOnce>::template load<kInput.aligned>(
+        address_of(params.x, kInput.x, token, column));
+    const auto gate = Packed<kInput.shared_gate, kAtOnce>::template load<kInput.aligned>(
+        address_of(params.shared_gate, kInput.shared_gate, 0, column));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sum = fmaf(x[i], gate[i], sum);
+  }
+  sum = warp_sum(sum);
+  if (lane_index() == 0) params.workspace.shared_weights[token] = math::sigmoid(sum);
+}
+
+// The warps of all `input_items` take the groups, and then the tokens, in turn.
+MOEFUSE_INLINE void prepare_inputs(const LayerParams& params, int item) {
+  const int warps = params.input_items * kLayerWarps;
+  const int warp = item * kLayerWarps + warp_index();
+#pragma unroll 1
+  for (int first = warp * kGroupsPerWarp; first < params.tokens * kRowGroups;
+       first += warps * kGroupsPerWarp) {
+    if constexpr (Format<kSharedBank>::kRows != Format<kRoutedBank>::kRows) {
+      convert_groups<kSharedBank>(params, first);
+    }
+    convert_groups<kRoutedBank>(params, first);
+  }
+  if constexpr (kExperts.has_shared_gate) {
+    // From the last warp down, since with few tokens those have had no groups.
+#pragma unroll 1
+    for (int token = warps - 1 - warp; token < params.gate_tokens; token += warps) {
+      gate_shared_expert(params, token);
+    }
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,137 @@
+// The unit of the experts' work, and what its bank's format makes of it. Needs `kExperts`.
+#pragma once
+
+#include "cuda/kernels/formats/numbers.cuh"
+#include "cuda/kernels/ptx/warp.cuh"
+#include "cuda/kernels/queue/schedule.h"
+
+namespace moefuse::cuda {
+
+constexpr bool kHasShared = kExperts.shared.width > 0;
+constexpr int kHidden = kExperts.hidden;
+constexpr int kDownBlocks = ceil_div(kHidden, kTileWeightRows);
+
+constexpr int kRoutedGateUpBlocks = gate_up_blocks_of(kExperts.routed);
+constexpr int kSharedGateUpBlocks = gate_up_blocks_of(kExperts.shared);
+
+// Up to 128 slots of one expert, times 256 rows of its weights. A fetch tile has only `block`, its
+// number, and `tokens`, the number of such tiles.
+struct Tile {
+  Phase phase;
+  bool in_shared_bank;
+  // Both blocks of the pair multiply these weights, so each loads one half for both.
+  bool shares_weights;
+  // Its expert has so few slots that a stage has room for two steps of packed weights.
+  bool may_double_stages;
+  // No other tile reads its weights from L2, so they may be the first to leave it.
+  bool streams_weights;
+  // It loads more slowly at first, so that the queue's first expert finishes ahead of it.
+  bool trails;
+  // The scheduler saw that its rows were in memory.
+  bool input_is_ready;
+  int expert;
+  // Numbered through the bank.
+  int token_tile;
+  int block;
+  // Zero for a block past the matrix's end, which only keeps step with its partner.
+  int tokens;
+  int slots[kTileTokens];
+  // Each slot's row of x or of the intermediate. Entries past `tokens` are valid rows too, whose
+  // products are never stored.
+  uint32_t input_rows[kTileTokens];
+
+  MOEFUSE_INLINE bool is_shared() const { return kHasShared && in_shared_bank; }
+  MOEFUSE_INLINE bool is_down() const { return phase == Phase::kDown; }
+  MOEFUSE_INLINE int bank() const { return is_shared() ? kSharedBank : kRoutedBank; }
+  MOEFUSE_INLINE int expert_width() const {
+    return is_shared() ? kExperts.shared.width : kExperts.routed.width;
+  }
+  MOEFUSE_INLINE int gate_up_blocks() const {
+    return is_shared() ? kSharedGateUpBlocks : kRoutedGateUpBlocks;
+  }
+  // The sides of the matrix that it multiplies.
+  MOEFUSE_INLINE int depth() const { return is_down() ? expert_width() : kHidden; }
+  MOEFUSE_INLINE int weight_rows() const { return is_down() ? kHidden : expert_width(); }
+
+  MOEFUSE_INLINE uint32_t* finished_gate_up(const LayerParams& params) const {
+    return params.workspace.banks[bank()].finished_gate_up + token_tile;
+  }
+};
+
+// The format of bank `kBank`, as constants and as functions of a tile that fold where they can.
+template <int kBank>
+struct Format {
+  static constexpr BankKind kKind = (kBank == kSharedBank ? kExperts.shared : kExperts.routed).kind;
+  static constexpr Element kWeights = kKind.weights;
+  static constexpr RowForm kRows = kKind.rows;
+  static constexpr bool kHasGate = kKind.has_gate();
+  // The tensor cores take FP8 as it is. All else is expanded to BF16 in registers.
+  static constexpr bool kIsNative = kRows == RowForm::kFp8;
+  static constexpr bool kIsPacked = kKind.is_packed();
+
+  // One step's share of a weight row, of a half, and of the depth.
+  static constexpr int kStepBytes = step_bytes(kRows);
+  static constexpr int kHalfBytes = kBlock * kStepBytes;
+  static constexpr int kTokenParts = kRows == RowForm::kBf16ForNibbles ? 2 : 1;
+  static constexpr int kStepDepth = kIsNative ? kBlock : kTokenParts * 64;
+
+  static MOEFUSE_INLINE int steps(const Tile& tile) {
+    // Neither block of the pair has anything to multiply.
+    if (tile.tokens == 0 && tile.shares_weights) return 1;
+    return ceil_div(tile.depth(), kStepDepth);
+  }
+
+  // One step of packed weights in each stage would keep too few bytes in flight, and a quarter of
+  // the math warps' instructions would go to changing stages.
+  static MOEFUSE_INLINE int steps_per_stage(const Tile& tile) {
+    return kIsPacked && tile.may_double_stages ? 2 : 1;
+  }
+
+  static MOEFUSE_INLINE WeightLayout layout(const Tile& tile) {
+    return for_phase<kKind.gate_up.layout, kKind.down.layout>(tile);
+  }
+  static MOEFUSE_INLINE Element scale_element(const Tile& tile) {
+    return for_phase<kKind.gate_up.scale, kKind.down.scale>(tile);
+  }
+  static MOEFUSE_INLINE bool scales_whole_rows(const Tile& tile) {
+    return for_phase<kKind.gate_up.scales_whole_rows, kKind.down.scales_whole_rows>(tile);
+  }
+
+  static MOEFUSE_INLINE const MatrixWeights& matrix(const LayerParams& params, const Tile& tile,
+                                                    int half) {
+    return params.banks[tile.bank()].matrices[tile.is_down() ? kDownMatrix
+                                              : kHasGate     ? half
+                                                             : kUpMatrix];
+  }
+  static MOEFUSE_INLINE int first_row(const Tile& tile, int half) {
+    return (kHasGate && !tile.is_down() ? tile.block : tile.block * kHalves + half) * kBlock;
+  }
+
+  // The scales of row `row` of a half. A row past the end gets the last one's.
+  static MOEFUSE_INLINE const char* scales(const LayerParams& params, const Tile& tile, int half,
+                                           int row) {
+    const MatrixWeights& weights = matrix(params, tile, half);
+    const int scale_row =
+        min(first_row(tile, half) + row, tile.weight_rows() - 1) >> weights.scale_row_shift;
+    return static_cast<const char*>(weights.scales) +
+           (tile.expert * weights.scale_expert_stride + scale_row * weights.scale_row_stride) *
+               bytes_of(scale_element(tile));
+  }
+
+ private:
+  template <auto kGateUp, auto kDown>
+  static MOEFUSE_INLINE auto for_phase(const Tile& tile) {
+    return tile.is_down() ? kDown : kGateUp;
+  }
+};
+
+// Calls `visit` with the tile's `Format`. Banks of one kind share one copy of the code.
+template <typename Visit>
+MOEFUSE_INLINE void with_format(const Tile& tile, Visit visit) {
+  if constexpr (kExperts.shared.kind != kExperts.routed.kind) {
+    if (uniform(tile.is_shared())) return visit(Format<kSharedBank>());
+  }
+  visit(Format<kRoutedBank>());
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,184 @@
+// The warp that fills the stages with weights. It is apart from the gather, so that a down tile's
+// weights stream in while its tokens are still being computed.
+#pragma once
+
+#include "cuda/kernels/sm90/block_state.cuh"
+
+namespace moefuse::cuda {
+
+// The next tile is claimed this many stages before the last load, which hides the claim's latency.
+constexpr int kClaimAhead = 3;
+// The stages that a trailing tile has on their way from memory, until its last quarter.
+constexpr int kTrailingStages = 2;
+
+// The boxes of one half of a tile.
+template <typename F>
+class HalfLoader {
+ public:
+  MOEFUSE_INLINE HalfLoader(const LayerParams& params, const Tile& tile, int half)
+      : map_(F::matrix(params, tile, half).map),
+        is_transposed_(F::layout(tile) != WeightLayout::kRows),
+        offset_(half * F::kHalfBytes),
+        expert_(tile.expert),
+        // Alternating gate and up rows are loaded as they lie, and parted in registers.
+        first_row_(F::layout(tile) == WeightLayout::kPairedColumns
+                       ? (tile.block * kHalves + half) * kBlock
+                       : F::first_row(tile, half)) {}
+
+  // `load` takes a box's offset in the stage, its map and its origin.
+  template <typename Load>
+  MOEFUSE_INLINE void for_each_box(int step, Load load) const {
+    if (!is_transposed_) return load(offset_, map_, {step * F::kStepBytes, first_row_, expert_});
+#pragma unroll
+    for (int row = 0; row < kBlock; row += kColumnBoxSide) {
+      load(offset_ + row * F::kStepBytes, map_,
+           {(first_row_ + row) * bytes_of(F::kWeights), step * kColumnBoxSide, expert_});
+    }
+  }
+
+ private:
+  const TensorMapBytes& map_;
+  bool is_transposed_;
+  uint32_t offset_;
+  int expert_;
+  int first_row_;
+};
+
+// Lanes 0 and 1 each bring a half's scale for every step of an FP8 tile.
+template <typename F>
+class StepScales {
+ public:
+  MOEFUSE_INLINE StepScales(const LayerParams& params, const Tile& tile, int half)
+      : scales_(F::scales(params, tile, half, 0)),
+        element_(F::scale_element(tile)),
+        shift_(F::matrix(params, tile, 0).scale_column_shift),
+        comes_later_(F::scales_whole_rows(tile)) {}
+
+  MOEFUSE_INLINE void load(int step, float& destination, Barrier& full) const {
+    const char* source = scales_ + (step * kBlock >> shift_) * bytes_of(element_);
+    if (F::kIsNative && !comes_later_ && element_ == Element::kF32) {
+      copy_async(destination, source);
+      return full.arrive_after_copies();
+    }
+    if (F::kIsNative) destination = comes_later_ ? 1.0F : load_float(source, element_);
+    full.arrive();
+  }
+
+ private:
+  const char* scales_;
+  Element element_;
+  int shift_;
+  bool comes_later_;
+};
+
+// The math warps load the scales of packed weights themselves, and find them in L2.
+template <typename F>
+MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile) {
+  const int last = ((tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift) *
+                   bytes_of(F::scale_element(tile));
+#pragma unroll 1
+  for (int row = lane_index(); row < kTileWeightRows; row += kWarpSize) {
+    const char* scales = F::scales(params, tile, row / kBlock, row % kBlock);
+#pragma unroll 1
+    for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes) {
+      prefetch_line(scales + min(byte, last));
+    }
+  }
+}
+
+template <typename F>
+MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, const Tile& tile,
+                              int lane, Cursor& cursor) {
+  const bool shares = tile.shares_weights;
+  const HalfLoader<F> first(params, tile, shares ? rank_in_cluster() : 0);
+  const HalfLoader<F> second(params, tile, 1);
+  const StepScales<F> scales(params, tile, lane % kHalves);
+  // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then.
+  const bool streams = tile.streams_weights && F::kRows != RowForm::kBf16ForNibbles;
+  const CachePolicy policy = streams ? CachePolicy::streaming() : CachePolicy::normal();
+  const int steps = F::steps(tile);
+  const int per_stage = F::steps_per_stage(tile);
+  const int claiming_step = max((steps - 1) / per_stage - kClaimAhead, 0) * per_stage;
+  // Packed weights are held back by their decoding already.
+  const int trailing_steps = !F::kIsPacked && tile.trails ? steps - steps / 4 : 0;
+
+#pragma unroll 1
+  for (int step = 0; step < steps; step += per_stage, cursor.advance()) {
+    if (step < trailing_steps) state.wait_until_full(cursor.earlier_by(kTrailingStages));
+    state.wait_until_empty(cursor);
+    Barrier& full = state.stage_full[cursor.stage()];
+    if (is_elected_lane()) {
+      const int count = steps_in_stage<F>(steps - step, per_stage);
+      full.arrive_expecting(count * kHalves * F::kHalfBytes);
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        const uint32_t halves = shared_address(&state.stages[cursor.stage()].tiles[i]);
+        const auto load = [&](uint32_t offset, const TensorMapBytes& map, BoxOrigin origin) {
+          if (shares) return load_box_for_pair(halves + offset, map, origin, full, policy);
+          load_box(halves + offset, map, origin, full, policy);
+        };
+        first.for_each_box(step + i, load);
+        if (!shares) second.for_each_box(step + i, load);
+      }
+      if (step == claiming_step) state.tile_wanted.arrive_in_block(0);
+    }
+    if (F::kIsPacked && step == 0) prefetch_scales<F>(params, tile);
+    __syncwarp();  // No lane reads the tile after the arrivals that let it be reused.
+    if (lane < kHalves) scales.load(step, state.weight_scales[cursor.stage()][lane], full);
+  }
+}
+
+// Steps of a routed gate/up tile, into L2. For one thread, before the block's first tile is loaded.
+MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, BlockState& state, int expert,
+                                   int first, int count) {
+  if (!has_weights(expert)) return;
+  Tile& guess = state.tiles[1];
+  guess.phase = Phase::kGateUp;
+  guess.in_shared_bank = false;
+  guess.expert = expert;
+  guess.block = blockIdx.x % kRoutedGateUpBlocks;
+#pragma unroll 1
+  for (int i = 0; i < count * kHalves; ++i) {
+    HalfLoader<Format<kRoutedBank>>(params, guess, i % kHalves)
+        .for_each_box(first + i / kHalves, [](uint32_t, const TensorMapBytes& map, BoxOrigin box) {
+          prefetch_box(map, box);
+        });
+  }
+}
+
+// Keeps the memory busy while many tokens are being routed. The guess is that every expert has one
+// token tile, so that the queue starts with the first experts' gate/up blocks.
+MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, BlockState& state) {
+  prefetch_steps(params, state, blockIdx.x / kRoutedGateUpBlocks, 0, params.warm_steps);
+}
+
+// With few tokens, starts the memory while the scheduler works out the first tile. Any block may
+// fetch any slot's weights, and those that are left over take later steps.
+MOEFUSE_INLINE void prefetch_chosen_experts(const LayerParams& params, BlockState& state) {
+  const int slots = params.tokens * kTopK;
+  const int index = blockIdx.x / kRoutedGateUpBlocks;
+  if (slots > 0) prefetch_steps(params, state, state.ids[index % slots], index / slots, 1);
+}
+
+MOEFUSE_INLINE void load_weights(const LayerParams& params, BlockState& state) {
+  if (is_self_routed(params) && is_elected_lane()) prefetch_chosen_experts(params, state);
+  const int lane = opaque(lane_index());
+  Cursor cursor;
+  for (uint32_t number = 0;; ++number) {
+    const Tile& tile = state.wait_for_tile(number);
+    if (tile.phase == Phase::kEnd) break;
+    if (kHasPeers && tile.phase == Phase::kFetch) {
+      // A tile that was claimed now would hold up other blocks for as long as the fetching lasts.
+      // Fetch tiles are a block's first, so the phase of `fetch_seen` is the tile's number.
+      state.fetch_seen.wait(number);
+      state.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
+      if (is_elected_lane()) state.tile_wanted.arrive_in_block(0);
+      continue;
+    }
+    with_format(tile, [&]<typename F>(F) { load_tile<F>(params, state, tile, lane, cursor); });
+  }
+  // Keeps the block alive until its partner has made its last arrival here.
+  for (int i = 0; i < kStages; ++i, cursor.advance()) state.wait_until_empty(cursor);
+}
+
+}  // namespace moefuse::cuda

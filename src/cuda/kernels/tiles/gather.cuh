@@ -1,0 +1,111 @@
+// The two warps that fill the stages with tokens. Hopper's tensor memory accelerator cannot gather.
+#pragma once
+
+#include "cuda/kernels/sm90/block_state.cuh"
+
+namespace moefuse::cuda {
+
+// Eight threads to a row, and eight rows to a round.
+template <typename F>
+class TokenGather {
+ public:
+  MOEFUSE_INLINE TokenGather(const LayerParams& params, BlockState& state, const Tile& tile)
+      : state_(state),
+        tile_(tile),
+        tokens_(tile.tokens),
+        scale_pitch_(scale_pitch(tile.depth())),
+        rows_(F::steps_per_stage(tile)) {
+    const BankBuffers& buffers = params.workspace.banks[tile.bank()];
+    const Rows& source = tile.is_down() ? buffers.intermediate : buffers.input;
+    const uint32_t pitch = row_bytes(F::kRows, tile.depth());
+    const int row = thread() / kPieces;
+    const int piece = thread() % kPieces;
+    values_ = source.values + piece * sizeof(uint4);
+    scales_ = source.scales;
+    // If these were worked out in every step, it would outlast its 1024 cycles of products.
+    destination_ = opaque(shared_address(&state.stages[0].tiles[0].piece(row, piece)));
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      offsets_[round] = opaque(tile.input_rows[round * kRowsPerRound + row] * pitch);
+    }
+  }
+
+  MOEFUSE_INLINE void copy_step(Cursor cursor, int step_in_stage) {
+    const uint32_t destination = destination_ + cursor.stage() * sizeof(Stage);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if ((round <= 2 || round % 4 == 0) && round * kRowsPerRound >= tokens_) break;
+#pragma unroll
+      for (int part = 0; part < F::kTokenParts; ++part) {
+        copy_piece_async(destination + rows_.offset(step_in_stage, part) +
+                             round * kGatherThreads * sizeof(uint4),
+                         values_ + offsets_[round] + part * Part::kRowBytes);
+      }
+    }
+    values_ += F::kTokenParts * Part::kRowBytes;
+    if (F::kIsNative && cursor.scale_in_piece() == 0) copy_scales(cursor);
+  }
+
+ private:
+  using Part = SwizzledTile<kTileTokens>;
+  static constexpr int kPieces = Part::kPiecesPerRow;
+  static constexpr int kRowsPerRound = kGatherThreads / kPieces;
+  static constexpr int kRounds = kTileTokens / kRowsPerRound;
+  static_assert(kRowsPerRound % 8 == 0, "a thread's rows are all swizzled alike");
+
+  static MOEFUSE_INLINE uint32_t thread() { return threadIdx.x % kGatherThreads; }
+
+  MOEFUSE_INLINE void copy_scales(Cursor cursor) {
+#pragma unroll
+    for (int first = 0; first < kTileTokens; first += kGatherThreads) {
+      const int row = first + thread();
+      if (row >= tokens_) break;
+      copy_piece_async(shared_address(state_.token_scales[cursor.scale_piece()][row]),
+                       scales_ + tile_.input_rows[row] * scale_pitch_);
+    }
+    scales_ += kScalesPerPiece;
+  }
+
+  BlockState& state_;
+  const Tile& tile_;
+  int tokens_;
+  uint32_t scale_pitch_;
+  TokenRows<F> rows_;
+  const uint8_t* values_;
+  const float* scales_;
+  uint32_t destination_;
+  uint32_t offsets_[kRounds];
+};
+
+MOEFUSE_INLINE void gather_tokens(const LayerParams& params, BlockState& state) {
+  Cursor cursor;
+  for (uint32_t number = 0;; ++number) {
+    const Tile& tile = state.wait_for_tile(number);
+    if (tile.phase == Phase::kEnd) break;
+    if (kHasPeers && tile.phase == Phase::kFetch) {
+      state.fetch_seen.arrive_as_warp();
+      continue;
+    }
+    if (!tile.input_is_ready) {
+      // Acquires the rows that other blocks wrote.
+      const auto [counter, count] = state.input_progress(params, tile);
+      wait_for_count(counter, count);
+    }
+
+    with_format(tile, [&]<typename F>(F) {
+      TokenGather<F> gather(params, state, tile);
+      const int per_stage = F::steps_per_stage(tile);
+#pragma unroll 1
+      for (int steps = F::steps(tile); steps > 0; steps -= per_stage, cursor.advance()) {
+        state.wait_until_empty(cursor);
+#pragma unroll 1
+        for (int i = 0; i < steps_in_stage<F>(steps, per_stage); ++i) gather.copy_step(cursor, i);
+        state.stage_full[cursor.stage()].arrive_after_copies();
+      }
+    });
+    cursor.end_tile();
+  }
+  wait_for_async_copies();
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,24 @@
+// Tensors in the forms that kernels take.
+#pragma once
+
+#include <optional>
+
+#include "cuda/kernels/params/arguments.h"
+#include "moefuse/spec.h"
+
+namespace moefuse::cuda {
+
+// A tensor of rank 2, or of rank 1 as one row.
+Matrix matrix_of(const Tensor& tensor);
+Matrix matrix_of(const std::optional<Tensor>& tensor);
+
+// Whether every row starts on a multiple of 16 bytes, and so can be read in wide pieces.
+bool has_aligned_rows(const Tensor& tensor);
+
+// Aligned rows of rank 2 or 3, to be read in boxes of `box_rows` rows by what one step of `form`
+// takes.
+TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form = RowForm::kBf16);
+
+BankWeights bank_weights(const ExpertsSpec& experts);
+
+}  // namespace moefuse::cuda

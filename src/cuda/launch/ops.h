@@ -1,0 +1,21 @@
+// Pieces of a layer on their own. Arguments arrive validated, and not empty.
+#pragma once
+
+#include "cuda/jit/jit.h"
+#include "math/activation.h"
+#include "moefuse/tensor.h"
+
+namespace moefuse::cuda {
+
+void activate(const Tensor& gate, const Tensor& up, math::ActivationParams params,
+              const Tensor& out, Stream stream);
+void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stream stream);
+void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream stream);
+void quantize(const Tensor& x, const Tensor& codes, const Tensor& scales, Stream stream);
+// Compiles and loads them all.
+void warm_pieces(int device);
+
+// One program serves every shape, dtype and activation.
+Program pieces_program();
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,138 @@
+// What can be known of the real kernels without a GPU.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <regex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "cuda/jit/jit_fixture.h"
+#include "cuda/launch/backend.h"
+#include "cuda/launch/peers.h"
+#include "presets/presets.h"
+
+namespace moefuse::cuda {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+void expect_clean_build(const std::vector<Program>& all) {
+  const std::regex spills(R"((\d+) bytes stack frame, (\d+) bytes spill stores)");
+  for (const Binary& binary : compile(all)) {
+    int kernels = 0;
+    for (std::sregex_iterator match(binary.log.begin(), binary.log.end(), spills), end;
+         match != end; ++match, ++kernels) {
+      EXPECT_EQ(match->str(), "0 bytes stack frame, 0 bytes spill stores") << binary.log;
+    }
+    EXPECT_GT(kernels, 0) << binary.log;
+    // ptxas starts so when it serialises wgmma, and when it ignores setmaxnreg.
+    EXPECT_THAT(binary.log, Not(HasSubstr("Potential Performance Loss")));
+    EXPECT_THAT(binary.log, Not(HasSubstr("serialized")));
+    EXPECT_THAT(binary.log, Not(HasSubstr("warning")));
+  }
+}
+
+class PresetKernels : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  }
+};
+
+TEST_P(PresetKernels, CompileWithoutSpillsOrSerialisedWgmma) {
+  for (const DType input : {DType::kBF16, DType::kF16, DType::kF32}) {
+    expect_clean_build(programs(checkpoint::preset_shapes(GetParam()), input));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, PresetKernels, testing::ValuesIn(checkpoint::preset_names()),
+                         [](const auto& test) {
+                           return std::regex_replace(test.param, std::regex("-"), "_");
+                         });
+
+// A layer of DeepSeek-V4-Flash's shape, with its routed experts in another format.
+struct OtherFormat {
+  std::string name;
+  DType weights;
+  // For groups of 32 in a row.
+  std::optional<DType> scales = {};
+  bool precise = false;
+  bool transposed = false;
+
+  friend std::ostream& operator<<(std::ostream& stream, const OtherFormat& format) {
+    return stream << format.name;
+  }
+};
+
+class FormatKernels : public testing::TestWithParam<OtherFormat> {};
+
+TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  const OtherFormat& format = GetParam();
+  LayerSpec spec = checkpoint::preset_shapes("deepseek-v4-flash");
+  const auto change = [&](Tensor& weights, std::optional<Tensor>& scales) {
+    const auto [experts, rows, depth] =
+        std::array{weights.shape[0], weights.shape[1], weights.shape[2]};
+    weights = format.transposed
+                  ? Tensor::view(nullptr, format.weights, {experts, depth, rows}).transposed()
+                  : Tensor::view(nullptr, format.weights,
+                                 {experts, rows, depth / values_per_element(format.weights)});
+    if (!format.precise) scales.reset();
+    if (format.scales) scales = Tensor::view(nullptr, *format.scales, {experts, rows, depth / 32});
+  };
+  change(spec.experts.gate_up, spec.experts.gate_up_scale);
+  change(spec.experts.down, spec.experts.down_scale);
+  spec.experts.precise = format.precise;
+  spec.experts.interleaved = format.transposed;
+  expect_clean_build(programs(spec, DType::kBF16));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , FormatKernels,
+    testing::Values(OtherFormat{"Bf16", DType::kBF16},
+                    OtherFormat{
+                        .name = "TransposedF16", .weights = DType::kF16, .transposed = true},
+                    OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
+                    OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
+                    OtherFormat{"Int4", DType::kI4x2, DType::kBF16}),
+    testing::PrintToStringParamName());
+
+TEST(PeerKernels, CompileWithoutSpillsOrSerialisedWgmma) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  constexpr int kRanks = 8;
+  LayerSpec shard = checkpoint::preset_shapes("deepseek-v3");
+  shard.experts.gate_up.shape[0] /= kRanks;
+  for (auto* scales : {&shard.experts.gate_up_scale, &shard.experts.down_scale}) {
+    scales->value().shape[0] /= kRanks;
+  }
+  shard.experts.down.shape[0] /= kRanks;
+  const CallKind call = {DType::kBF16, DType::kBF16, shard.routing.top_k, true};
+  expect_clean_build(detail::PeerRunner::config(shard, call, kRanks, 4096).programs());
+}
+
+std::string all_source(const LayerSpec& spec) {
+  std::string text;
+  for (const Program& program : programs(spec, DType::kBF16)) text += program.source;
+  return text;
+}
+
+TEST(Programs, DifferWithEveryActivationParameter) {
+  LayerSpec spec = checkpoint::preset_shapes("qwen3-30b");
+  std::set<std::string> sources;
+  const std::vector<Activation> activations = {{},
+                                               {.alpha = std::nextafter(1.0F, 2.0F)},
+                                               {.up_bias = 1.0F},
+                                               {.clamp = 7.0F},
+                                               {.clamp = 10.0F},
+                                               {.clamp = 10.0F, .clamp_after = true}};
+  for (const Activation& activation : activations) {
+    spec.experts.activation = activation;
+    sources.insert(all_source(spec));
+  }
+  EXPECT_EQ(sources.size(), activations.size());
+}
+
+}  // namespace
+}  // namespace moefuse::cuda
