@@ -114,12 +114,12 @@ std::vector<Setting> gpu_settings() {
 }
 
 std::vector<Setting> cpu_settings() {
-  const int usual = cpu::thread_count();
+  const int usual = thread_count();
   std::vector<Setting> settings;
   for (const int threads : {usual, usual / 2, usual + 1}) {
-    if (threads == 0 || (!cpu::kHasThreads && threads != usual)) continue;
+    if (threads == 0 || (!kHasThreads && threads != usual)) continue;
     settings.push_back({.name = fmt::format("threads {}", threads),
-                        .apply = [threads] { cpu::set_thread_count(threads); },
+                        .apply = [threads] { set_thread_count(threads); },
                         .batch_sizes_only = threads != usual});
   }
   return settings;

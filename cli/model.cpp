@@ -21,7 +21,7 @@ namespace moefuse::cli {
 namespace {
 
 Placement on_cpu(std::optional<std::string> why_not_gpu) {
-  const int threads = cpu::thread_count();
+  const int threads = thread_count();
   return {.description = fmt::format("{}, {} thread{}", cpu::instruction_set(), threads,
                                      threads == 1 ? "" : "s"),
           .why_not_gpu = std::move(why_not_gpu)};

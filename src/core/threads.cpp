@@ -11,7 +11,7 @@
 #include <string>
 #include <thread>
 
-namespace moefuse::cpu {
+namespace moefuse {
 namespace {
 
 // It is never destroyed, since its thread waits for work until the process ends.
@@ -86,4 +86,4 @@ void run_on_stand_in(const std::function<void()>& region) {
   stand_in->run(region);
 }
 
-}  // namespace moefuse::cpu
+}  // namespace moefuse

@@ -1,4 +1,4 @@
-// The CPU back end's threads: OpenMP's, or in a build without it the caller's alone.
+// The library's threads: OpenMP's, or in a build without it the caller's alone.
 #pragma once
 
 #include <functional>
@@ -7,7 +7,7 @@
 #include <omp.h>
 #endif
 
-namespace moefuse::cpu {
+namespace moefuse {
 
 #ifdef _OPENMP
 inline constexpr bool kHasThreads = true;
@@ -34,4 +34,4 @@ void with_team(const Region& region) {
   region();
 }
 
-}  // namespace moefuse::cpu
+}  // namespace moefuse

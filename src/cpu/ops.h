@@ -1,4 +1,4 @@
-// Pieces of a layer on their own. Arguments arrive validated, and not empty.
+// A layer's small operations on their own. Arguments arrive validated, and not empty.
 #pragma once
 
 #include "math/activation.h"

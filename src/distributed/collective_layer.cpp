@@ -204,9 +204,9 @@ class CollectiveLayer::Parts::Call {
       return rows;
     }
     // A scale takes 4 bytes for every 128 codes, and rows must stay aligned to 16.
-    constexpr std::int64_t kPieceCodes = 4 * kScaleBlock;
+    constexpr std::int64_t kCodesPerVector = 4 * kScaleBlock;
     Tensor rows = wire_.empty(DType::kF8E4M3, tokens_,
-                              hidden_ + 16 * ((hidden_ + kPieceCodes - 1) / kPieceCodes));
+                              hidden_ + 16 * ((hidden_ + kCodesPerVector - 1) / kCodesPerVector));
     quantize(x_, as_fp8(rows), stream_);
     return rows;
   }
@@ -358,7 +358,7 @@ void CollectiveLayer::warm(DType dtype) const {
   parts_->router->warm(dtype, spec().routing.top_k);
   parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16, 1);
   if (parts_->shared) parts_->shared->warm(dtype, 1);
-  if (parts_->is_on_gpu()) cuda::warm_pieces(parts_->device().index);
+  if (parts_->is_on_gpu()) cuda::warm_ops(parts_->device().index);
 }
 
 void CollectiveLayer::check() const { Wire::require_in_step(*parts_->collectives); }

@@ -1,4 +1,4 @@
-// The patterns, and the pieces that longer ones are made of. A piece keeps its nodes, fills in its
+// The patterns, and the parts that longer ones are made of. A part keeps its nodes, fills in its
 // part of the spec and returns its loose ends, or nothing if the chain is something else.
 #pragma once
 

@@ -1,5 +1,5 @@
-// Pieces of a layer on their own, for graphs whose GEMMs stay with their host, and for layers that
-// span ranks. The values are F32, F16 or BF16, and the arithmetic is FP32.
+// A layer's small operations on their own, for graphs whose GEMMs stay with their host, and for
+// layers that span ranks. The values are F32, F16 or BF16, and the arithmetic is FP32.
 #pragma once
 
 #include "moefuse/spec.h"

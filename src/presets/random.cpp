@@ -62,7 +62,7 @@ std::uint64_t random_bits(std::uint64_t seed, std::uint64_t index) { return draw
 void fill_bell_bf16(const Tensor& tensor, std::uint64_t seed, float deviation) {
   auto* const values = static_cast<std::uint16_t*>(tensor.data);
   const std::int64_t count = tensor.num_elements();
-  cpu::with_team([=] {
+  with_team([=] {
 #pragma omp parallel for firstprivate(seed, deviation)
     for (std::int64_t i = 0; i < count; ++i) {
       values[i] = math::float_to_bf16(deviation * bell(draw(seed, i)));
@@ -74,7 +74,7 @@ void fill_bell_fp8(const Tensor& tensor, std::uint64_t seed) {
   static const PairTable table = make_pair_table();
   auto* const codes = static_cast<std::uint8_t*>(tensor.data);
   const std::int64_t words = tensor.num_elements() / 8;
-  cpu::with_team([=] {
+  with_team([=] {
 #pragma omp parallel for firstprivate(seed, codes)
     for (std::int64_t word = 0; word < words; ++word) {
       write_eight(table, draw(seed, word), codes + 8 * word);

@@ -40,13 +40,13 @@ Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>
   const ScaleBlock size = scale_block.value_or(ScaleBlock{kScaleBlock, kScaleBlock});
   const Values biases = bias ? read_values(*bias) : Values(1, weight.shape[0]);
   Values y(x.rows, weight.shape[0]);
-  const int threads = x.rows * weight.num_elements() >= kParallelWork ? cpu::thread_count() : 1;
+  const int threads = x.rows * weight.num_elements() >= kParallelWork ? thread_count() : 1;
   // Made here, because `std::bad_alloc` cannot leave a parallel loop.
   Values rows(threads, x.columns);
-  cpu::with_team([&] {
+  with_team([&] {
 #pragma omp parallel for num_threads(threads)
     for (std::int64_t n = 0; n < y.columns; ++n) {
-      const std::span<double> row = rows.row(cpu::thread_index());
+      const std::span<double> row = rows.row(thread_index());
       read_row(weight, n, row);
       for (std::int64_t block = 0; block < scales.columns; ++block) {
         const double multiplier = scales(n / size.rows, block);

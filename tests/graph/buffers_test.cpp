@@ -185,9 +185,9 @@ TEST_P(Buffers, RunTheActivationAndTheReduceAsTheHostWould) {
   }
 }
 
-TEST(Pieces, CompileForTheGpuWithoutSpills) {
+TEST(Ops, CompileForTheGpuWithoutSpills) {
   if (const auto reason = cuda::why_skip_nvrtc()) GTEST_SKIP() << *reason;
-  const cuda::Program program = cuda::pieces_program();
+  const cuda::Program program = cuda::ops_program();
   const std::string log = cuda::compile({&program, 1})[0].log;
   EXPECT_THAT(log,
               testing::ContainsRegex("moefuse_activate[^0-9]*0 bytes stack frame, 0 bytes spill"));

@@ -46,9 +46,9 @@ Description describe_folder(const fs::path& folder, std::optional<int> layer) {
   return description;
 }
 
-LayerSpec checked_shapes(const fs::path& folder, const Block& block) {
-  LayerSpec shapes = block.read(std::nullopt);
-  block.require_all_read();
+LayerSpec checked_shapes(const fs::path& folder, const LayerReader& reader) {
+  LayerSpec shapes = reader.read(std::nullopt);
+  reader.require_all_read();
   try {
     validate(shapes);
   } catch (const ArgumentError& error) {
@@ -65,16 +65,16 @@ LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
   return {.family = std::string(description.family.model_types.front()),
           .layer = description.layer,
           .is_latent = description.latent_width != 0,
-          .shapes = checked_shapes(folder, Block(description, store))};
+          .shapes = checked_shapes(folder, LayerReader(description, store))};
 }
 
 LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank) {
   const Description description = describe_folder(folder, layer);
   Store store(folder);
-  const Block block(description, store);
+  const LayerReader reader(description, store);
   // Finds any fault before gigabytes are copied.
-  checked_shapes(folder, block);
-  return block.read(device, rank);
+  checked_shapes(folder, reader);
+  return reader.read(device, rank);
 }
 
 std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<int> layer) {
@@ -82,7 +82,7 @@ std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<i
   if (!is_present(folder / kIndexFile)) return {kSingleFile};
   Store store(folder);
   std::set<std::string> files;
-  for (const std::string& prefix : Block(description, store).prefixes()) {
+  for (const std::string& prefix : LayerReader(description, store).prefixes()) {
     files.merge(store.files_under(prefix));
   }
   return {files.begin(), files.end()};

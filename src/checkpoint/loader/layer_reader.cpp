@@ -53,7 +53,7 @@ std::span<float> floats_of(const Tensor& tensor) {
 
 }  // namespace
 
-Block::Block(const Description& description, Store& store)
+LayerReader::LayerReader(const Description& description, Store& store)
     : description_(description), store_(store), layer_(layer_prefix(store, description.layer)) {
   // The best fit need not be whole, so that a missing tensor is reported under its right name.
   whole_layout_ = std::ranges::max(description.family.layouts, {}, [&](const Layout& layout) {
@@ -64,11 +64,11 @@ Block::Block(const Description& description, Store& store)
   layout_ = description.parts_of(whole_layout_);
 }
 
-void Block::require_all_read() const {
+void LayerReader::require_all_read() const {
   for (const std::string& prefix : prefixes_of(whole_layout_)) store_.require_all_taken(prefix);
 }
 
-std::set<std::string> Block::prefixes_of(const Layout& layout) const {
+std::set<std::string> LayerReader::prefixes_of(const Layout& layout) const {
   std::set<std::string> prefixes;
   for (const std::string_view name : landmarks(layout)) {
     const std::string full = full_name(layout, name);
@@ -77,31 +77,31 @@ std::set<std::string> Block::prefixes_of(const Layout& layout) const {
   return prefixes;
 }
 
-std::string Block::full_name(const Layout& layout, std::string_view name,
-                             std::int64_t expert) const {
+std::string LayerReader::full_name(const Layout& layout, std::string_view name,
+                                   std::int64_t expert) const {
   const std::string numbered = fmt::format(fmt::runtime(name), expert);
   if (name.starts_with(kBeside)) return layer_ + numbered.substr(kBeside.size());
   return fmt::format("{}{}.{}", layer_, layout.block, numbered);
 }
 
-const StoredTensor& Block::take(std::string_view name, const Shape& shape) const {
+const StoredTensor& LayerReader::take(std::string_view name, const Shape& shape) const {
   const StoredTensor& tensor = store_.take(full_name(layout_, name));
   // ERNIE stores its bias as one row.
   if (shape.size() != 1 || tensor.shape != Shape{1, shape.front()}) require_shape(tensor, shape);
   return tensor;
 }
 
-std::optional<Tensor> Block::read_floats(std::string_view name, const Dims& shape,
-                                         std::optional<Device> device) const {
+std::optional<Tensor> LayerReader::read_floats(std::string_view name, const Dims& shape,
+                                               std::optional<Device> device) const {
   if (name.empty()) return std::nullopt;
   const StoredTensor& tensor = take(name, {shape.begin(), shape.end()});
   return Stack{tensor.dtype(kFloatTypes), shape, {tensor}}.load(device);
 }
 
 // Each own expert's matrices in turn.
-std::vector<Matrix> Block::take_matrices(const Bank& bank,
-                                         const std::vector<std::string_view>& names,
-                                         const Shape& shape) const {
+std::vector<Matrix> LayerReader::take_matrices(const Bank& bank,
+                                               const std::vector<std::string_view>& names,
+                                               const Shape& shape) const {
   const auto take_one = [&](std::string_view name, std::int64_t expert, const Shape& whole) {
     return take_matrix(store_, description_.quantisation, full_name(layout_, name, expert), whole,
                        bank.names.transposed);
@@ -138,7 +138,7 @@ std::vector<Matrix> Block::take_matrices(const Bank& bank,
   return parts;
 }
 
-ExpertsSpec Block::read_experts(const Bank& bank, std::optional<Device> device) const {
+ExpertsSpec LayerReader::read_experts(const Bank& bank, std::optional<Device> device) const {
   const ExpertNames& names = bank.names;
   const std::int64_t hidden =
       description_.latent_width != 0 ? description_.latent_width : description_.hidden_width;
@@ -171,7 +171,7 @@ ExpertsSpec Block::read_experts(const Bank& bank, std::optional<Device> device) 
           .interleaved = names.interleaved};
 }
 
-Tensor Block::read_router(std::optional<Device> device) const {
+Tensor LayerReader::read_router(std::optional<Device> device) const {
   const std::int64_t hidden = description_.hidden_width;
   const Dims shape = {description_.routing.num_experts, hidden};
   if (layout_.router_gain.empty()) return read_floats(layout_.router, shape, device).value();
@@ -188,7 +188,7 @@ Tensor Block::read_router(std::optional<Device> device) const {
   return weights.to(*device);
 }
 
-Tensor Block::read_selection_bias(std::optional<Device> device) const {
+Tensor LayerReader::read_selection_bias(std::optional<Device> device) const {
   const std::int64_t count = description_.routing.num_experts;
   Stack stack{DType::kF32, {count}, {take(layout_.selection_bias, {count})}};
   if (!layout_.image_bias.empty() && store_.contains(full_name(layout_, layout_.image_bias))) {
@@ -199,7 +199,7 @@ Tensor Block::read_selection_bias(std::optional<Device> device) const {
   return stack.load(device);
 }
 
-LayerSpec Block::read(std::optional<Device> device, Rank rank) const {
+LayerSpec LayerReader::read(std::optional<Device> device, Rank rank) const {
   const Routing& routing = description_.routing;
   const int identities = description_.identity_experts;
   LayerSpec spec{

@@ -15,9 +15,9 @@
 namespace moefuse::checkpoint {
 
 // The tensors of one MoE block, under whichever of its family's layouts the store has.
-class Block {
+class LayerReader {
  public:
-  Block(const Description& description, Store& store);
+  LayerReader(const Description& description, Store& store);
 
   // What its tensors' names start with.
   std::set<std::string> prefixes() const { return prefixes_of(layout_); }

@@ -45,7 +45,7 @@ MatrixWeights matrix_weights(const Tensor& weights, const std::optional<Tensor>&
   matrix.map =
       is_transposed(weights)
           ? box_map((part.alternates ? weights : part.of(weights)).transposed(), kColumnBoxSide)
-          : box_map(part.of(weights), kBlock, form);
+          : box_map(part.of(weights), kHalfRows, form);
   if (scales && block) {
     const Tensor own = part.of(*scales);
     matrix.scales = own.data;

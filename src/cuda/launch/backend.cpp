@@ -27,42 +27,42 @@ class Runner final : public detail::Runner {
 
   void run_layer(const Tensor& x, const Tensor& out, Stream stream,
                  const Extras& extras) const override {
-    const Pipeline& pipeline = pipeline_for(CallKind::of(x, extras, spec_.routing.top_k));
+    const LayerKernel& kernel = kernel_for(CallKind::of(x, extras, spec_.routing.top_k));
     const bool ids_may_repeat = extras.replay || spec_.expert_table || spec_.experts.expert_map;
-    for_each_launch(pipeline, x, ids_may_repeat, stream, extras, [&](Launch& launch) {
+    for_each_launch(kernel, x, ids_may_repeat, stream, extras, [&](Launch& launch) {
       launch.add_router(spec_, x, extras);
       launch.add_experts(x, out);
-      pipeline.run(launch.params, stream);
+      kernel.run(launch.params, stream);
     });
   }
 
   // The layer's own kernel makes the logits, so that they have its bits.
   void run_router(const Tensor& x, const Choice& choice, Stream stream,
                   const Extras& extras) const override {
-    const Pipeline& pipeline = pipeline_for(CallKind::of(x, extras, spec_.routing.top_k));
-    for_each_launch(pipeline, x, false, stream, extras, [&](Launch& launch) {
+    const LayerKernel& kernel = kernel_for(CallKind::of(x, extras, spec_.routing.top_k));
+    for_each_launch(kernel, x, false, stream, extras, [&](Launch& launch) {
       launch.add_router(spec_, x, extras);
       launch.add_record(choice);
-      if (spec_.has_router_weight()) pipeline.run(launch.params, stream);
-      pipeline.route({launch.params.source, launch.tokens}, stream);
+      if (spec_.has_router_weight()) kernel.run(launch.params, stream);
+      kernel.route({launch.params.source, launch.tokens}, stream);
     });
   }
 
   void run_shared_gate(const Tensor& x, const Tensor& weights, Stream stream) const override {
-    const Pipeline& pipeline = pipeline_for(CallKind::of(x, {}, spec_.routing.top_k));
-    for_each_launch(pipeline, x, false, stream, {}, [&](Launch& launch) {
+    const LayerKernel& kernel = kernel_for(CallKind::of(x, {}, spec_.routing.top_k));
+    for_each_launch(kernel, x, false, stream, {}, [&](Launch& launch) {
       launch.params.x = launch.rows_of(x);
       launch.params.gate_tokens = launch.tokens;
       launch.params.workspace.shared_weights = static_cast<float*>(launch.rows_of(weights).data);
-      pipeline.run(launch.params, stream);
+      kernel.run(launch.params, stream);
     });
   }
 
-  void warm(DType input, int top_k) const override { pipeline_for({input, input, top_k, true}); }
+  void warm(DType input, int top_k) const override { kernel_for({input, input, top_k, true}); }
 
   // The layout does not depend on the dtype of x.
   std::size_t scratch_bytes(std::int64_t tokens, int top_k) const override {
-    const PipelineConfig config = pipeline_config(spec_, {DType::kBF16, DType::kBF16, top_k, true});
+    const KernelConfig config = kernel_config(spec_, {DType::kBF16, DType::kBF16, top_k, true});
     const auto chunk =
         std::min<std::int64_t>(tokens, max_chunk_tokens(config.routing, config.experts));
     return lay_out_workspace(config.routing, config.experts, static_cast<int>(chunk), true)
@@ -72,38 +72,38 @@ class Runner final : public detail::Runner {
  private:
   int device() const { return spec_.experts.gate_up.device.index; }
 
-  const Pipeline& pipeline_for(CallKind call) const {
-    return pipelines_.get(call, [&] {
-      return Pipeline(device(), pipeline_config(spec_, call), constants_.router_weight);
+  const LayerKernel& kernel_for(CallKind call) const {
+    return kernels_.get(call, [&] {
+      return LayerKernel(device(), kernel_config(spec_, call), constants_.router_weight);
     });
   }
 
   void run_experts(const Tensor& x, const Tensor* scales, const Choice& choice, const Tensor& out,
                    Stream stream, const Extras& extras) const {
     const int top_k = static_cast<int>(choice.ids.shape[1]);
-    const Pipeline& pipeline = pipeline_for(CallKind::of(x, {}, top_k));
-    for_each_launch(pipeline, x, true, stream, extras, [&](Launch& launch) {
+    const LayerKernel& kernel = kernel_for(CallKind::of(x, {}, top_k));
+    for_each_launch(kernel, x, true, stream, extras, [&](Launch& launch) {
       if (scales != nullptr) launch.params.x_scales = launch.rows_of(*scales);
       launch.add_choice(choice);
       launch.add_skip(extras);
       launch.add_experts(x, out);
-      pipeline.run(launch.params, stream);
+      kernel.run(launch.params, stream);
     });
   }
 
   template <typename Visit>
-  void for_each_launch(const Pipeline& pipeline, const Tensor& x, bool ids_may_repeat,
+  void for_each_launch(const LayerKernel& kernel, const Tensor& x, bool ids_may_repeat,
                        Stream stream, const Extras& extras, Visit visit) const {
     const auto tokens_from = [&](std::int64_t first) {
-      return static_cast<int>(std::min<std::int64_t>(x.shape[0] - first, pipeline.chunk_tokens()));
+      return static_cast<int>(std::min<std::int64_t>(x.shape[0] - first, kernel.chunk_tokens()));
     };
     const auto layout = [&](int tokens, WorkspaceBase base) {
-      const PipelineConfig& config = pipeline.config();
+      const KernelConfig& config = kernel.config();
       return lay_out_workspace(config.routing, config.experts, tokens, ids_may_repeat, base);
     };
     const ContextScope context(device());
     const ScratchLease scratch(device(), stream, layout(tokens_from(0), {}).size, extras.scratch);
-    for (std::int64_t first = 0; first < x.shape[0]; first += pipeline.chunk_tokens()) {
+    for (std::int64_t first = 0; first < x.shape[0]; first += kernel.chunk_tokens()) {
       Launch launch = {constants_, first, tokens_from(first)};
       launch.params.workspace = layout(launch.tokens, {scratch.counters(), scratch.data()}).buffers;
       visit(launch);
@@ -113,7 +113,7 @@ class Runner final : public detail::Runner {
   LayerParams constants_;
   LayerSpec spec_;
   std::shared_ptr<void> scratch_share_ = share_scratch();
-  mutable Memo<CallKind, Pipeline> pipelines_;
+  mutable Memo<CallKind, LayerKernel> kernels_;
 };
 
 }  // namespace
@@ -127,7 +127,7 @@ std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec) {
 }
 
 std::vector<Program> programs(const LayerSpec& spec, DType input) {
-  return pipeline_config(spec, {input, input, spec.routing.top_k, true}).programs();
+  return kernel_config(spec, {input, input, spec.routing.top_k, true}).programs();
 }
 
 }  // namespace moefuse::cuda

@@ -34,7 +34,7 @@ CallKind CallKind::of(const Tensor& x, const Extras& extras, int top_k) {
           has_aligned_rows(x) && has_aligned_rows(router_input)};
 }
 
-PipelineConfig pipeline_config(const LayerSpec& spec, CallKind call) {
+KernelConfig kernel_config(const LayerSpec& spec, CallKind call) {
   const bool has_router = spec.has_router_weight();
   return {
       .input = {.x = element_of(call.x),

@@ -21,7 +21,7 @@ struct CallKind {
 };
 
 // A spec whose routing is empty stands for `Experts` alone.
-PipelineConfig pipeline_config(const LayerSpec& spec, CallKind call);
+KernelConfig kernel_config(const LayerSpec& spec, CallKind call);
 
 // The arguments that are the same in every call. It reads MOEFUSE_SWAP_AB, and throws
 // `ArgumentError` for what the kernels do not implement.

@@ -27,19 +27,19 @@ LaunchShape shape_of(int blocks, int warps) {
 // If each slot has an expert of its own.
 int tiles_in_smaller_phase(const ExpertsConfig& config, int slots) {
   const int experts = slots + (config.shared.width > 0 ? 1 : 0);
-  return smaller(slots * gate_up_blocks_of(config.routed) + gate_up_blocks_of(config.shared),
-                 experts * ceil_div(config.hidden, kTileWeightRows));
+  return smaller(slots * gate_up_panels_of(config.routed) + gate_up_panels_of(config.shared),
+                 experts * ceil_div(config.hidden, kPanelRows));
 }
 
 }  // namespace
 
 LaunchShape route_shape(int tokens) { return shape_of(ceil_div(tokens, kRouteWarps), kRouteWarps); }
 
-std::vector<Program> PipelineConfig::programs() const {
+std::vector<Program> KernelConfig::programs() const {
   return {layer_program(input, routing, experts, patience), route_program(routing)};
 }
 
-Pipeline::Pipeline(int device, const PipelineConfig& config, const Matrix& router_weight)
+LayerKernel::LayerKernel(int device, const KernelConfig& config, const Matrix& router_weight)
     : config_(config),
       device_(device),
       chunk_tokens_(max_chunk_tokens(config.routing, config.experts)),
@@ -56,7 +56,7 @@ Pipeline::Pipeline(int device, const PipelineConfig& config, const Matrix& route
   large_weight_map_ = weight_map(LogitsMethod::kLargeWgmma);
 }
 
-TensorMapBytes Pipeline::router_map(const Matrix& matrix, int rows, int box_rows) const {
+TensorMapBytes LayerKernel::router_map(const Matrix& matrix, int rows, int box_rows) const {
   return box_map({.data = matrix.data,
                   .dtype = DType::kBF16,
                   .device = Device::cuda(device_),
@@ -66,7 +66,7 @@ TensorMapBytes Pipeline::router_map(const Matrix& matrix, int rows, int box_rows
 }
 
 // Smaller tiles finish sooner while they all run at once, and move more bytes after that.
-LogitsMethod Pipeline::logits_method(int tokens) const {
+LogitsMethod LayerKernel::logits_method(int tokens) const {
   using enum LogitsMethod;
   const auto runs_at_once = [&](LogitsMethod method) {
     return tile_of(method).count(tokens, config_.routing.num_experts) <= multiprocessors_;
@@ -76,7 +76,7 @@ LogitsMethod Pipeline::logits_method(int tokens) const {
   return runs_at_once(kSmallWgmma) ? kSmallWgmma : kLargeWgmma;
 }
 
-void Pipeline::plan_logits(LayerParams& params) const {
+void LayerKernel::plan_logits(LayerParams& params) const {
   const int experts = config_.routing.num_experts;
   params.logits_method = logits_method(params.router_tokens);
   LogitsTile tile = tile_of(params.logits_method);
@@ -93,9 +93,9 @@ void Pipeline::plan_logits(LayerParams& params) const {
       params.logits_method == LogitsMethod::kSmallWgmma ? small_weight_map_ : large_weight_map_;
 }
 
-void Pipeline::plan_experts(LayerParams& params) const {
+void LayerKernel::plan_experts(LayerParams& params) const {
   const int hidden = config_.experts.hidden;
-  const int groups = larger(params.tokens, params.gate_tokens) * ceil_div(hidden, kBlock);
+  const int groups = larger(params.tokens, params.gate_tokens) * ceil_div(hidden, kGroupValues);
   // Two items for each block even out the load, and more would only cost claims.
   params.input_items =
       smaller(ceil_div(groups, kLayerWarps * kGroupsPerWarp), 2 * multiprocessors_);
@@ -127,7 +127,7 @@ void Pipeline::plan_experts(LayerParams& params) const {
       params.tokens > kMaxSelfRoutedTokens && std::int64_t{2} * slots * hidden < l2_bytes_;
 }
 
-void Pipeline::run(LayerParams& params, Stream stream) const {
+void LayerKernel::run(LayerParams& params, Stream stream) const {
   if (config_.input.has_router()) plan_logits(params);
   plan_experts(params);
   LaunchShape shape = shape_of(multiprocessors_, kLayerWarps);
@@ -136,7 +136,7 @@ void Pipeline::run(LayerParams& params, Stream stream) const {
   layer_.launch(shape, &params, stream);
 }
 
-void Pipeline::route(const RouteParams& params, Stream stream) const {
+void LayerKernel::route(const RouteParams& params, Stream stream) const {
   route_.launch(route_shape(params.tokens), &params, stream);
 }
 

@@ -9,7 +9,7 @@
 
 namespace moefuse::cuda {
 
-struct PipelineConfig {
+struct KernelConfig {
   InputConfig input;
   RoutingConfig routing;
   ExpertsConfig experts;
@@ -21,12 +21,12 @@ struct PipelineConfig {
 };
 
 // The launches all need a `ContextScope`.
-class Pipeline {
+class LayerKernel {
  public:
   // Compiles and loads.
-  Pipeline(int device, const PipelineConfig& config, const Matrix& router_weight);
+  LayerKernel(int device, const KernelConfig& config, const Matrix& router_weight);
 
-  const PipelineConfig& config() const { return config_; }
+  const KernelConfig& config() const { return config_; }
   int chunk_tokens() const { return chunk_tokens_; }
 
   // Chooses the tilings, and fills them in.
@@ -42,7 +42,7 @@ class Pipeline {
   // For the two methods on wgmma.
   TensorMapBytes small_weight_map_{};
   TensorMapBytes large_weight_map_{};
-  PipelineConfig config_;
+  KernelConfig config_;
   int device_;
   int chunk_tokens_;
   int multiprocessors_;

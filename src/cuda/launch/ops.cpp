@@ -24,7 +24,7 @@ struct Kernels {
 const Kernels& kernels_of(int device) {
   static Memo<int, Kernels> kernels;
   return kernels.get(device, [&] {
-    const Program program = pieces_program();
+    const Program program = ops_program();
     const std::vector<char> cubin = compile({&program, 1})[0].cubin;
     return Kernels{Kernel(device, cubin, "moefuse_activate"),
                    Kernel(device, cubin, "moefuse_reduce"), Kernel(device, cubin, "moefuse_gather"),
@@ -32,16 +32,16 @@ const Kernels& kernels_of(int device) {
   });
 }
 
-PieceOutput output_of(const Tensor& out) {
+OpOutput output_of(const Tensor& out) {
   return {matrix_of(out), out.shape[0], static_cast<int>(out.shape[1]),
-          static_cast<int>((out.shape[1] + kPieceThreads - 1) / kPieceThreads)};
+          static_cast<int>((out.shape[1] + kOpThreads - 1) / kOpThreads)};
 }
 
 template <typename Params>
 void launch(const Kernel& kernel, int device, std::int64_t blocks, const Params& params,
             Stream stream) {
   const ContextScope context(device);
-  kernel.launch({static_cast<unsigned>(blocks), kPieceThreads}, &params, stream);
+  kernel.launch({static_cast<unsigned>(blocks), kOpThreads}, &params, stream);
 }
 
 template <typename Params>
@@ -52,9 +52,9 @@ void launch(const Kernel& kernel, int device, const Params& params, Stream strea
 
 }  // namespace
 
-Program pieces_program() {
-  return {.name = "pieces",
-          .purpose = "pieces of a layer on their own",
+Program ops_program() {
+  return {.name = "ops",
+          .purpose = "a layer's small operations on their own",
           .source = "#include \"cuda/kernels/ops/elementwise.cuh\"\n"};
 }
 
@@ -97,6 +97,6 @@ void quantize(const Tensor& x, const Tensor& codes, const Tensor& scales, Stream
   launch(kernels_of(device).quantize, device, std::min(params.rows, kMaxBlocks), params, stream);
 }
 
-void warm_pieces(int device) { kernels_of(device); }
+void warm_ops(int device) { kernels_of(device); }
 
 }  // namespace moefuse::cuda

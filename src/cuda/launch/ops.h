@@ -1,4 +1,4 @@
-// Pieces of a layer on their own. Arguments arrive validated, and not empty.
+// A layer's small operations on their own. Arguments arrive validated, and not empty.
 #pragma once
 
 #include "cuda/jit/jit.h"
@@ -13,9 +13,9 @@ void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stre
 void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream stream);
 void quantize(const Tensor& x, const Tensor& codes, const Tensor& scales, Stream stream);
 // Compiles and loads them all.
-void warm_pieces(int device);
+void warm_ops(int device);
 
 // One program serves every shape, dtype and activation.
-Program pieces_program();
+Program ops_program();
 
 }  // namespace moefuse::cuda

@@ -25,7 +25,7 @@ int patience_for(double timeout_seconds) {
 // The layout does not depend on the dtype of x.
 cuda::WorkspaceLayout layout_of(const LayerSpec& shard, int ranks, int max_tokens,
                                 cuda::WorkspaceBase base = {}) {
-  cuda::PipelineConfig config = PeerRunner::config(
+  cuda::KernelConfig config = PeerRunner::config(
       shard, {DType::kBF16, DType::kBF16, shard.routing.top_k, true}, ranks, max_tokens);
   // That of the first rank, so that all have one size.
   config.experts.num_experts = cuda::ceil_div(config.experts.first_identity, ranks);
@@ -44,9 +44,9 @@ std::int64_t bytes_of(const cuda::WorkspaceLayout& layout) {
 
 }  // namespace
 
-cuda::PipelineConfig PeerRunner::config(const LayerSpec& shard, cuda::CallKind call, int ranks,
-                                        int max_tokens) {
-  cuda::PipelineConfig config = cuda::pipeline_config(shard, call);
+cuda::KernelConfig PeerRunner::config(const LayerSpec& shard, cuda::CallKind call, int ranks,
+                                      int max_tokens) {
+  cuda::KernelConfig config = cuda::kernel_config(shard, call);
   // Here a shard without a router weight stands for experts alone.
   if (!shard.has_router_weight()) {
     config.routing = cuda::given_routing_config(shard.routing.num_experts, call.top_k);
@@ -102,9 +102,7 @@ void PeerRunner::run_experts(const Fp8Rows& x, const Choice& choice, const Tenso
   run(cuda::CallKind::of(x.codes, {}, shard_.routing.top_k), launch, stream);
 }
 
-void PeerRunner::warm(DType input) const {
-  pipeline_for({input, input, shard_.routing.top_k, true});
-}
+void PeerRunner::warm(DType input) const { kernel_for({input, input, shard_.routing.top_k, true}); }
 
 void PeerRunner::check() const {
   const std::uint32_t missing = std::atomic_ref(*constants_.peers.status).load();
@@ -113,12 +111,12 @@ void PeerRunner::check() const {
                     missing - 1, peers_.timeout_seconds);
 }
 
-const cuda::Pipeline& PeerRunner::pipeline_for(cuda::CallKind call) const {
-  return pipelines_.get(call, [&] {
-    cuda::PipelineConfig whole = config(shard_, call, ranks(), peers_.max_tokens);
+const cuda::LayerKernel& PeerRunner::kernel_for(cuda::CallKind call) const {
+  return kernels_.get(call, [&] {
+    cuda::KernelConfig whole = config(shard_, call, ranks(), peers_.max_tokens);
     whole.patience = patience_for(peers_.timeout_seconds);
     whole.blocks = peers_.blocks;
-    return cuda::Pipeline(device(), whole, constants_.router_weight);
+    return cuda::LayerKernel(device(), whole, constants_.router_weight);
   });
 }
 
@@ -131,9 +129,9 @@ cuda::Launch PeerRunner::begin(const Tensor& x) const {
 }
 
 void PeerRunner::run(cuda::CallKind call, cuda::Launch& launch, Stream stream) const {
-  const cuda::Pipeline& pipeline = pipeline_for(call);
+  const cuda::LayerKernel& kernel = kernel_for(call);
   const cuda::ContextScope context(device());
-  pipeline.run(launch.params, stream);
+  kernel.run(launch.params, stream);
 }
 
 }  // namespace moefuse::detail

@@ -15,8 +15,8 @@ class PeerRunner {
  public:
   // Need shapes alone.
   static std::int64_t buffer_bytes(const LayerSpec& shard, Rank rank, int max_tokens);
-  static cuda::PipelineConfig config(const LayerSpec& shard, cuda::CallKind call, int ranks,
-                                     int max_tokens);
+  static cuda::KernelConfig config(const LayerSpec& shard, cuda::CallKind call, int ranks,
+                                   int max_tokens);
 
   // `own` are the shard's experts.
   PeerRunner(LayerSpec shard, ExpertRange own, Peers peers);
@@ -30,7 +30,7 @@ class PeerRunner {
  private:
   int device() const { return shard_.experts.gate_up.device.index; }
   int ranks() const { return static_cast<int>(peers_.buffers.size()); }
-  const cuda::Pipeline& pipeline_for(cuda::CallKind call) const;
+  const cuda::LayerKernel& kernel_for(cuda::CallKind call) const;
   cuda::Launch begin(const Tensor& x) const;
   void run(cuda::CallKind call, cuda::Launch& launch, Stream stream) const;
 
@@ -38,7 +38,7 @@ class PeerRunner {
   LayerSpec shard_;
   Peers peers_;
   std::shared_ptr<void> status_;
-  mutable cuda::Memo<cuda::CallKind, cuda::Pipeline> pipelines_;
+  mutable cuda::Memo<cuda::CallKind, cuda::LayerKernel> kernels_;
 };
 
 }  // namespace moefuse::detail

@@ -74,12 +74,12 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
   buffers.expert_counts = carver.take<std::uint32_t>(listed_experts, kCounterStride);
   const std::size_t counter_bytes = carver.used();
   buffers.counters = base.counters;
-  buffers.counter_pieces = static_cast<int>(counter_bytes / 16);
+  buffers.counter_vectors = static_cast<int>(counter_bytes / 16);
   carver = Carver(base.data);
 
   // What peers read and write comes first, where no rank's number of experts can move it.
   const RowForm routed_form = experts.routed.kind.rows;
-  const int output_pitch = round_up(experts.hidden, kTileWeightRows);
+  const int output_pitch = round_up(experts.hidden, kPanelRows);
   buffers.flags = carver.take<PeerFlags>(has_peers ? 1 : 0);
   buffers.ids = carver.take<std::int32_t>(slots);
   buffers.weights = carver.take<float>(slots);

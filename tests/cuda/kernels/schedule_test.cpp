@@ -16,14 +16,14 @@ namespace {
 using Banks = std::array<std::vector<int>, kBanks>;
 
 // Numbered through the bank.
-TilePlace place_in_bank(const std::vector<int>& experts, int index, int blocks) {
+TilePlace place_in_bank(const std::vector<int>& experts, int index, int panels) {
   int first_tile = 0;
   for (const int tiles : experts) {
-    if (index < (first_tile + tiles) * blocks) {
-      const TilePlace place = place_in_expert(index - first_tile * blocks, tiles, blocks);
+    if (index < (first_tile + tiles) * panels) {
+      const TilePlace place = place_in_expert(index - first_tile * panels, tiles, panels);
       EXPECT_LT(place.token_tile, tiles);
-      EXPECT_LT(place.block, blocks);
-      return {first_tile + place.token_tile, place.block};
+      EXPECT_LT(place.panel, panels);
+      return {first_tile + place.token_tile, place.panel};
     }
     first_tile += tiles;
   }
@@ -37,23 +37,23 @@ void expect_complete_and_ordered(const Banks& banks, const QueueShape& shape) {
   int position = 0;
   for (; item_at(shape, position).phase != Phase::kEnd; ++position) {
     const QueueItem item = item_at(shape, position);
-    const int gate_up_blocks =
-        item.bank == kSharedBank ? shape.shared_gate_up_blocks : shape.routed_gate_up_blocks;
+    const int gate_up_panels =
+        item.bank == kSharedBank ? shape.shared_gate_up_panels : shape.routed_gate_up_panels;
     const bool is_down = item.phase == Phase::kDown;
     const TilePlace place =
-        place_in_bank(banks[item.bank], item.index, is_down ? shape.down_blocks : gate_up_blocks);
-    ASSERT_TRUE(seen.insert({item.bank, is_down, place.token_tile, place.block}).second);
+        place_in_bank(banks[item.bank], item.index, is_down ? shape.down_panels : gate_up_panels);
+    ASSERT_TRUE(seen.insert({item.bank, is_down, place.token_tile, place.panel}).second);
 
     int& done = gate_up_done[{item.bank, place.token_tile}];
     if (is_down) {
-      ASSERT_EQ(done, gate_up_blocks) << "at position " << position;
+      ASSERT_EQ(done, gate_up_panels) << "at position " << position;
     } else {
       ++done;
     }
   }
-  EXPECT_EQ(position, (shape.routed_tiles + shape.shared_tiles) * shape.down_blocks +
-                          shape.routed_tiles * shape.routed_gate_up_blocks +
-                          shape.shared_tiles * shape.shared_gate_up_blocks);
+  EXPECT_EQ(position, (shape.routed_tiles + shape.shared_tiles) * shape.down_panels +
+                          shape.routed_tiles * shape.routed_gate_up_panels +
+                          shape.shared_tiles * shape.shared_gate_up_panels);
   // Every block claims one position past the end.
   for (int i = 0; i <= shape.workers; ++i) {
     ASSERT_EQ(item_at(shape, position + i).phase, Phase::kEnd);
@@ -71,9 +71,9 @@ TEST(Schedule, HandsOutEveryTileOnceAndAfterAllThatItReads) {
     expect_complete_and_ordered(
         banks, {.routed_tiles = std::reduce(banks[kRoutedBank].begin(), banks[kRoutedBank].end()),
                 .shared_tiles = banks[kSharedBank][0],
-                .routed_gate_up_blocks = 1 + up_to(12),
-                .shared_gate_up_blocks = 1 + up_to(12),
-                .down_blocks = 1 + up_to(12),
+                .routed_gate_up_panels = 1 + up_to(12),
+                .shared_gate_up_panels = 1 + up_to(12),
+                .down_panels = 1 + up_to(12),
                 .workers = 1 + up_to(1) * up_to(140)});
   }
 }
@@ -82,9 +82,9 @@ TEST(Schedule, StaggersExpertsOnlyWithEnoughWorkersBothBusyAndSpare) {
   const auto staggers = [](int routed_tiles, int shared_tiles) {
     return staggers_experts({.routed_tiles = routed_tiles,
                              .shared_tiles = shared_tiles,
-                             .routed_gate_up_blocks = 8,
-                             .shared_gate_up_blocks = 8,
-                             .down_blocks = 10,
+                             .routed_gate_up_panels = 8,
+                             .shared_gate_up_panels = 8,
+                             .down_panels = 10,
                              .workers = 66});
   };
   EXPECT_FALSE(staggers(4, 0));
@@ -97,7 +97,7 @@ TEST(Schedule, KeepsTilesThatShareWeightsAdjacent) {
   std::vector<std::array<int, 2>> order;
   for (int index = 0; index < 6; ++index) {
     const TilePlace place = place_in_expert(index, 3, 2);
-    order.push_back({place.block, place.token_tile});
+    order.push_back({place.panel, place.token_tile});
   }
   EXPECT_EQ(order, (decltype(order){{0, 0}, {0, 1}, {0, 2}, {1, 0}, {1, 1}, {1, 2}}));
 }
@@ -110,12 +110,12 @@ TEST(Schedule, PairsCoverEveryTileOnceAndShareOnlyTheSameWeights) {
       const TilePlace item = place_in_expert(index, tiles, kItemsPerTile);
       const std::array shares = {share_of_pair(item, tiles, 0), share_of_pair(item, tiles, 1)};
       for (const auto& [place, shares_weights] : shares) {
-        EXPECT_EQ(shares_weights, shares[0].place.block == shares[1].place.block);
+        EXPECT_EQ(shares_weights, shares[0].place.panel == shares[1].place.panel);
         // The queue orders gate/up before down band by band.
         EXPECT_EQ(place.token_tile / kBandTiles, item.token_tile / kBandTiles);
         EXPECT_LT(place.token_tile, tiles);
-        EXPECT_LT(place.block, 2 * kItemsPerTile);
-        EXPECT_TRUE(seen.insert({place.token_tile, place.block}).second);
+        EXPECT_LT(place.panel, 2 * kItemsPerTile);
+        EXPECT_TRUE(seen.insert({place.token_tile, place.panel}).second);
       }
     }
   }

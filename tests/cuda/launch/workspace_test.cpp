@@ -46,7 +46,7 @@ TEST(Workspace, EveryCounterLiesInTheSpanThatIsZeroed) {
   const auto word = [](const void* pointer) { return std::bit_cast<std::intptr_t>(pointer) / 4; };
   const auto expect_zeroed = [&](const std::uint32_t* first, int count) {
     EXPECT_GE(word(first), word(buffers.counters));
-    EXPECT_LE(word(first) + count, word(buffers.counters) + 4 * buffers.counter_pieces);
+    EXPECT_LE(word(first) + count, word(buffers.counters) + 4 * buffers.counter_vectors);
   };
   for (const std::uint32_t* counter :
        {buffers.blocks_left, buffers.prepare.claimed, buffers.prepare.finished,

@@ -10,10 +10,10 @@ namespace moefuse::cuda {
 // `apply(sum, value)` with its own row's.
 template <typename Sums, typename Fetch, typename Apply>
 MOEFUSE_INLINE void apply_by_row(Sums& sums, BlockState& state, Fetch fetch, Apply apply) {
-  static_assert(kMathThreads == kTileWeightRows);
-  const float value = fetch(threadIdx.x / kBlock, threadIdx.x % kBlock);
+  static_assert(kMathThreads == kPanelRows);
+  const float value = fetch(threadIdx.x / kHalfRows, threadIdx.x % kHalfRows);
   sync_math_warps();  // The exchange's last contents have been read.
-  state.exchange[threadIdx.x / kBlock][threadIdx.x % kBlock] = value;
+  state.exchange[threadIdx.x / kHalfRows][threadIdx.x % kHalfRows] = value;
   sync_math_warps();  // Its new contents are complete.
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {

@@ -9,12 +9,12 @@ namespace moefuse::cuda {
 constexpr bool kHasIdentities = kExperts.first_identity < kNumExperts;
 constexpr bool kIsScaled = kExperts.output_scale != 1.0F;
 
-// One warp's unit of work: one token's outputs from one down block.
+// One warp's unit of work: one token's outputs from one down panel.
 class CombineUnit {
  public:
   MOEFUSE_INLINE void load(const LayerParams& params, const BlockState& state, int unit) {
-    token_ = unit / kDownBlocks;
-    block_ = unit % kDownBlocks;
+    token_ = unit / kDownPanels;
+    panel_ = unit % kDownPanels;
     const int my_slot = token_ * kTopK + min(lane_index(), kTopK - 1);
     weight_ = state.weight_of(params, kRoutedBank, my_slot);
     // Otherwise every slot has an output, and the loads need not wait for the ids.
@@ -27,15 +27,15 @@ class CombineUnit {
       if constexpr (kHasIdentities)
         identities_ = __ballot_sync(kAllLanes, id >= kExperts.first_identity);
     }
-    const auto piece = [&](int bank, int slot) {
-      return __ldcs(output_pieces(params, bank, slot, block_) + lane_index());
+    const auto vector = [&](int bank, int slot) {
+      return __ldcs(output_vectors(params, bank, slot, panel_) + lane_index());
     };
 #pragma unroll
     for (int choice = 0; choice < kTopK; ++choice) {
-      if (has(stored_, choice)) pieces_[choice] = piece(kRoutedBank, token_ * kTopK + choice);
+      if (has(stored_, choice)) vectors_[choice] = vector(kRoutedBank, token_ * kTopK + choice);
     }
     if constexpr (kHasShared) {
-      shared_piece_ = piece(kSharedBank, token_);
+      shared_vector_ = vector(kSharedBank, token_);
       shared_weight_ = state.weight_of(params, kSharedBank, token_);
     }
   }
@@ -47,13 +47,14 @@ class CombineUnit {
     for (int choice = 0; choice < kTopK; ++choice) {
       const float weight = __shfl_sync(kAllLanes, weight_, choice);
       if (has(stored_, choice)) {
-        sums.add(Pairs::of(pieces_[choice]), kExperts.routed.kind.weight_on_input ? 1.0F : weight);
+        sums.add(Pairs::of(vectors_[choice]), kExperts.routed.kind.weight_on_input ? 1.0F : weight);
       }
       if (kHasIdentities && has(identities_, choice)) sums.add(input, weight);
     }
     if constexpr (kIsScaled) sums.scale(kExperts.output_scale);
     if constexpr (kHasShared) {
-      sums.add(Pairs::of(shared_piece_), kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
+      sums.add(Pairs::of(shared_vector_),
+               kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
     }
     if (is_skipped_) sums = {};
     if (kHasPeers && state.has_lost_peer) sums.add(sums, math::from_bits(~0U));
@@ -69,8 +70,8 @@ class CombineUnit {
 
  private:
   struct Pairs {
-    static MOEFUSE_INLINE Pairs of(uint4 piece) {
-      return of(Packed<Element::kBF16, 8>{{piece.x, piece.y, piece.z, piece.w}});
+    static MOEFUSE_INLINE Pairs of(uint4 vector) {
+      return of(Packed<Element::kBF16, 8>{{vector.x, vector.y, vector.z, vector.w}});
     }
 
     template <Element kElement>
@@ -108,7 +109,7 @@ class CombineUnit {
   static MOEFUSE_INLINE bool has(uint32_t choices, int choice) { return (choices >> choice) % 2; }
 
   MOEFUSE_INLINE int column() const {
-    return block_ * kTileWeightRows + lane_in_quad() / 2 * kBlock + quad_index() * 16 +
+    return panel_ * kPanelRows + lane_in_quad() / 2 * kHalfRows + quad_index() * 16 +
            lane_in_quad() % 2 * 8;
   }
 
@@ -125,18 +126,18 @@ class CombineUnit {
   }
 
   MOEFUSE_INLINE void discard(const LayerParams& params) const {
-    constexpr int kLinePieces = kLineBytes / sizeof(uint4);
-    constexpr int kLines = kWarpSize / kLinePieces;
+    constexpr int kLineVectors = kLineBytes / sizeof(uint4);
+    constexpr int kLines = kWarpSize / kLineVectors;
     __syncwarp();  // Every lane has read them.
 #pragma unroll
     for (int line = lane_index(); line < kTopK * kLines; line += kWarpSize) {
-      discard_line(output_pieces(params, kRoutedBank, token_ * kTopK + line / kLines, block_) +
-                   line % kLines * kLinePieces);
+      discard_line(output_vectors(params, kRoutedBank, token_ * kTopK + line / kLines, panel_) +
+                   line % kLines * kLineVectors);
     }
   }
 
   int token_;
-  int block_;
+  int panel_;
   bool is_skipped_ = false;
   // One bit for each choice.
   uint32_t stored_ = kAllLanes;
@@ -144,20 +145,20 @@ class CombineUnit {
   // Lane j has choice j's.
   float weight_;
   float shared_weight_;
-  uint4 pieces_[kTopK];
-  uint4 shared_piece_;
+  uint4 vectors_[kTopK];
+  uint4 shared_vector_;
 };
 
 // Units are dealt out by block number. That is safe for a block that starts late, since no block
 // waits for another's combine.
 MOEFUSE_INLINE bool has_combine_units(const LayerParams& params) {
-  return blockIdx.x * kMathWarps < params.tokens * kDownBlocks;
+  return blockIdx.x * kMathWarps < params.tokens * kDownPanels;
 }
 
 MOEFUSE_INLINE void combine(const LayerParams& params, BlockState& state) {
   // About 16 loads in flight for each thread fill the memory bus.
   constexpr int kAtOnce = smaller(ceil_div(16, kTopK), 4);
-  const int units = params.tokens * kDownBlocks;
+  const int units = params.tokens * kDownPanels;
   const int stride = gridDim.x * kMathWarps;
   if (!has_combine_units(params)) return;
   if (threadIdx.x == 0) state.outputs_ready.wait(0);

@@ -30,7 +30,7 @@ template <typename F, typename Sums>
 struct IntermediateGroup {
   MOEFUSE_INLINE float value(int lower, int octet, int odd) const {
     constexpr bool kRagged =
-        kExperts.routed.width % kBlock != 0 || kExperts.shared.width % kBlock != 0;
+        kExperts.routed.width % kHalfRows != 0 || kExperts.shared.width % kHalfRows != 0;
     const float result =
         activate<F>(sums.halves[0].at(lower, octet, odd), sums.halves[half].at(lower, octet, odd));
     // Rows past I were read as zero bytes, which in INT4 are not zeros.
@@ -40,7 +40,7 @@ struct IntermediateGroup {
 
   MOEFUSE_INLINE GroupPlace place(const LayerParams& params, int token) const {
     return place_of(params.workspace.banks[tile.bank()].intermediate, F::kRows, tile.expert_width(),
-                    tile.slots[token], F::first_row(tile, half) / kBlock);
+                    tile.slots[token], F::first_row(tile, half) / kHalfRows);
   }
 
   Sums& sums;
@@ -54,10 +54,10 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
                           BlockState& /*state*/) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
-    float values[kBlock / 4];
+    float values[kHalfRows / 4];
     float largest = 0.0F;
 #pragma unroll
-    for (int i = 0; i < kBlock / 4; ++i) {
+    for (int i = 0; i < kHalfRows / 4; ++i) {
       values[i] = group.value(lower, i / 2, i % 2);
       largest = fmaxf(largest, fabsf(values[i]));
     }
@@ -68,7 +68,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
 
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
-      // Word i holds this lane's two pairs of the part's 16-column piece i.
+      // Word i holds this lane's two pairs of the part's 16-column vector i.
       uint32_t words[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -77,10 +77,10 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
                                  four[2] * scale.to_fp8, four[3] * scale.to_fp8);
       }
       transpose_in_quad(words);
-      const uint4 piece = {
+      const uint4 vector = {
           __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
           __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
-      if (exists) place.pieces[4 * part + lane_in_quad()] = piece;
+      if (exists) place.vectors[4 * part + lane_in_quad()] = vector;
     }
   }
 }
@@ -90,11 +90,11 @@ template <typename F, int kTokens, bool kSplit>
 MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> group,
                           const LayerParams& params, BlockState& state) {
 #pragma unroll
-  for (int first = 0; first < kTokens; first += kExchangeTokens) {
+  for (int first = 0; first < kTokens; first += kRelayTokens) {
     if (first >= group.tile.tokens) break;
     sync_math_warps();  // The exchange's last contents have been read.
 #pragma unroll
-    for (int i = 0; i < kExchangeTokens / 2; ++i) {
+    for (int i = 0; i < kRelayTokens / 2; ++i) {
       const int lower = i / 2 % 2;
       state.exchange[fragment_column(i / 4, i % 2)][fragment_row(lower)] =
           group.value(lower, first / 8 + i / 4, i % 2);
@@ -104,7 +104,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
     const int token = threadIdx.x / kLanesPerGroup;
     // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
     // registers.
-    if (warp_index() * (kWarpSize / kLanesPerGroup) >= kExchangeTokens) continue;
+    if (warp_index() * (kWarpSize / kLanesPerGroup) >= kRelayTokens) continue;
     const float* mine = &state.exchange[token][first_column_in_group(F::kRows)];
     const auto values =
         Packed<Element::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));

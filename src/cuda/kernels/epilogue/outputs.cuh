@@ -1,7 +1,7 @@
 // What follows a down tile: each slot's 256 outputs, rounded to BF16 and left for the combine.
 //
 // They are stored in the order that the tensor cores leave them in, so that a thread writes 16
-// bytes straight from its registers. Piece `4 * strip + q` of a tile holds four pairs: pair
+// bytes straight from its registers. Vector `4 * strip + q` of a tile holds four pairs: pair
 // `2 * half + second` is columns `128 * half + 16 * strip + 8 * second + 2 * q` and the next.
 #pragma once
 
@@ -9,18 +9,18 @@
 
 namespace moefuse::cuda {
 
-constexpr int kStrips = kBlock / 16;
+constexpr int kStrips = kHalfRows / 16;
 
-// The 32 pieces of one slot and one down block.
-MOEFUSE_INLINE uint4* output_pieces(const LayerParams& params, int bank, int slot, int block) {
+// The 32 vectors of one slot and one down panel.
+MOEFUSE_INLINE uint4* output_vectors(const LayerParams& params, int bank, int slot, int panel) {
   return reinterpret_cast<uint4*>(params.workspace.banks[bank].outputs) +
-         (static_cast<int64_t>(slot) * kDownBlocks + block) * kWarpSize;
+         (static_cast<int64_t>(slot) * kDownPanels + panel) * kWarpSize;
 }
 
 // Those of a tile's token, on the rank that brought it.
-MOEFUSE_INLINE uint4* output_pieces(const LayerParams& params, const Tile& tile, int token) {
+MOEFUSE_INLINE uint4* output_vectors(const LayerParams& params, const Tile& tile, int token) {
   const SlotHome home = home_of(tile.slots[token]);
-  uint4* const own = output_pieces(params, tile.bank(), home.slot, tile.block);
+  uint4* const own = output_vectors(params, tile.bank(), home.slot, tile.panel);
   return tile.is_shared() ? own : at_peer(params, home.rank, own);
 }
 
@@ -33,13 +33,13 @@ MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const LayerParams& params,
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     if (sums.token(lower) >= tile.tokens) continue;
-    uint4* pieces = output_pieces(params, tile, sums.token(lower));
+    uint4* vectors = output_vectors(params, tile, sums.token(lower));
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const auto pair = [&](int half, int second) {
         return bf16_pair(sums.halves[half], lower, 2 * strip + second);
       };
-      pieces[4 * strip + lane_in_quad()] = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
+      vectors[4 * strip + lane_in_quad()] = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
     }
   }
 }
@@ -54,18 +54,18 @@ MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens, kSplit>& sums, const La
     const auto pair = [&](int half, int second) {
       return transpose_fragment(bf16_pair(sums.halves[half], second, octet));
     };
-    const uint4 piece = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
+    const uint4 vector = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
     const int token = 8 * octet + quad_index();
     if (token >= tile.tokens) continue;
-    uint4& place = output_pieces(params, tile, token)[4 * strip + lane_in_quad()];
+    uint4& place = output_vectors(params, tile, token)[4 * strip + lane_in_quad()];
     if constexpr (!kSplit) {
-      place = piece;
+      place = vector;
     } else if (sums.has_rows(0)) {
-      place.x = piece.x;
-      place.z = piece.z;
+      place.x = vector.x;
+      place.z = vector.z;
     } else {
-      place.y = piece.y;
-      place.w = piece.w;
+      place.y = vector.y;
+      place.w = vector.w;
     }
   }
 }

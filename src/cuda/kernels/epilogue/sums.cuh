@@ -8,7 +8,7 @@ namespace moefuse::cuda {
 // The usual orientation, for full FP8 tiles. Each warp has 16 tokens, and all 256 weight rows as
 // its columns.
 struct TokenRowSums {
-  Fragment<kBlock> halves[kHalves];
+  Fragment<kHalfRows> halves[kHalves];
 
   static MOEFUSE_INLINE int token(int lower, int /*octet*/ = 0, int /*odd*/ = 0) {
     return fragment_row(lower);
@@ -64,7 +64,7 @@ class StageReader {
     return state_->weight_scales[cursor_.stage()][half];
   }
   MOEFUSE_INLINE float token_scale(int token) const {
-    return state_->token_scales[cursor_.scale_piece()][token][cursor_.scale_in_piece()];
+    return state_->token_scales[cursor_.scale_vector()][token][cursor_.scale_in_vector()];
   }
   MOEFUSE_INLINE float row_token_scale(int lower) const { return token_scale(row_ + 8 * lower); }
 

@@ -11,11 +11,11 @@
 namespace moefuse::cuda {
 
 constexpr int kLanesPerGroup = 8;
-constexpr int kValuesPerLane = kBlock / kLanesPerGroup;
+constexpr int kValuesPerLane = kGroupValues / kLanesPerGroup;
 
 // Where one group goes.
 struct GroupPlace {
-  uint4* pieces;
+  uint4* vectors;
   float* scale;
 };
 
@@ -44,7 +44,7 @@ MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool
                          values[i + 2] * scale.to_fp8, values[i + 3] * scale.to_fp8);
   };
   if (!exists) return;
-  place.pieces[lane_index() % kLanesPerGroup] = {word(0), word(4), word(8), word(12)};
+  place.vectors[lane_index() % kLanesPerGroup] = {word(0), word(4), word(8), word(12)};
   // All eight lanes store the same value. ptxas spills a register to work out which lane is first.
   *place.scale = scale.from_fp8;
 }
@@ -63,13 +63,13 @@ MOEFUSE_INLINE void store_bf16_group(const Values& values, GroupPlace place, Exi
       const int first = 8 * eighth + (kSpread ? i : 2 * i);
       pairs[i] = narrow_pair(values[first], values[first + (kSpread ? 4 : 1)], Element::kBF16);
     }
-    int piece = 2 * part + eighth;
+    int vector = 2 * part + eighth;
     if constexpr (kForm != RowForm::kBf16) {
-      // Of each piece, wgmma gives pair q to a quad's lane q.
+      // Of each vector, wgmma gives pair q to a quad's lane q.
       transpose_in_quad(pairs);
-      piece = part / 4 * 8 + 4 * eighth + part % 4;
+      vector = part / 4 * 8 + 4 * eighth + part % 4;
     }
-    if (exists(eighth)) place.pieces[piece] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    if (exists(eighth)) place.vectors[vector] = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 }
 

@@ -1,4 +1,5 @@
-// Pieces of a layer on their own: the activation, the weighted sum, the gather and quantisation.
+// A layer's small operations on their own: the activation, the weighted sum, the gather and
+// quantisation.
 #pragma once
 
 #include "cuda/kernels/formats/numbers.cuh"
@@ -17,12 +18,12 @@ MOEFUSE_INLINE Matrix advanced(Matrix matrix, int64_t row, int64_t column = 0) {
 
 // One thread for each.
 template <typename Compute>
-MOEFUSE_INLINE void for_each_output(const PieceOutput& out, Compute compute) {
+MOEFUSE_INLINE void for_each_output(const OpOutput& out, Compute compute) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   for (int64_t run = blockIdx.x; run < out.rows * out.runs_per_row; run += gridDim.x) {
     const int64_t row = run / out.runs_per_row;
-    const int64_t column = (run - row * out.runs_per_row) * kPieceThreads + threadIdx.x;
+    const int64_t column = (run - row * out.runs_per_row) * kOpThreads + threadIdx.x;
     if (column >= out.width) continue;
     const float value = compute(row, static_cast<int>(column));
     void* const address = advanced(out.matrix, row, column).data;
@@ -34,7 +35,7 @@ MOEFUSE_INLINE void for_each_output(const PieceOutput& out, Compute compute) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kPieceThreads)
+extern "C" __global__ void __launch_bounds__(kOpThreads)
     moefuse_activate(const __grid_constant__ ActivateParams params) {
   for_each_output(params.out, [&](int64_t row, int column) {
     return math::activate(load_float(advanced(params.gate, row), 0, column),
@@ -43,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(kPieceThreads)
 }
 
 // Without the second bound, ptxas spills to fit eight blocks on a multiprocessor.
-extern "C" __global__ void __launch_bounds__(kPieceThreads, 4)
+extern "C" __global__ void __launch_bounds__(kOpThreads, 4)
     moefuse_reduce(const __grid_constant__ ReduceParams params) {
   for_each_output(params.out, [&](int64_t row, int column) {
     const Matrix weights = advanced(params.weights, row);
@@ -56,15 +57,15 @@ extern "C" __global__ void __launch_bounds__(kPieceThreads, 4)
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kPieceThreads)
+extern "C" __global__ void __launch_bounds__(kOpThreads)
     moefuse_gather(const __grid_constant__ GatherParams params) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int64_t row = params.rows[blockIdx.x * params.rows_stride];
   const auto* source = reinterpret_cast<const uint4*>(params.source + row * params.source_pitch);
   auto* out = reinterpret_cast<uint4*>(params.out + int64_t{params.row_bytes} * blockIdx.x);
-  for (int piece = threadIdx.x; piece < params.row_bytes / sizeof(uint4); piece += kPieceThreads) {
-    out[piece] = row < 0 ? uint4{} : source[piece];
+  for (int vector = threadIdx.x; vector < params.row_bytes / sizeof(uint4); vector += kOpThreads) {
+    out[vector] = row < 0 ? uint4{} : source[vector];
   }
 }
 
@@ -72,7 +73,7 @@ template <Element kElement>
 MOEFUSE_INLINE void quantize_rows(const QuantizeParams& params) {
   using Values = Packed<kElement, kValuesPerLane>;
   for (int64_t row = blockIdx.x; row < params.rows; row += gridDim.x) {
-    for (int first = 0; first < params.width; first += kPieceThreads * kValuesPerLane) {
+    for (int first = 0; first < params.width; first += kOpThreads * kValuesPerLane) {
       const int column = first + threadIdx.x * kValuesPerLane;
       const char* address = static_cast<char*>(advanced(params.x, row, column).data);
       Values values = {};
@@ -80,16 +81,16 @@ MOEFUSE_INLINE void quantize_rows(const QuantizeParams& params) {
         values = params.x_is_aligned ? Values::template load<true>(address)
                                      : Values::template load<false>(address);
       }
-      const int group = column / kBlock;
+      const int group = column / kGroupValues;
       store_fp8_group(values,
-                      {static_cast<uint4*>(advanced(params.codes, row, group * kBlock).data),
+                      {static_cast<uint4*>(advanced(params.codes, row, group * kGroupValues).data),
                        static_cast<float*>(advanced(params.scales, row, group).data)},
                       column < params.width);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kPieceThreads)
+extern "C" __global__ void __launch_bounds__(kOpThreads)
     moefuse_quantize(const __grid_constant__ QuantizeParams params) {
   let_next_kernel_start();
   wait_for_earlier_kernels();

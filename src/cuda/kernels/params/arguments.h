@@ -17,30 +17,35 @@ constexpr int kLayerSharedBytes = 227 * 1024;
 constexpr int kRouteWarps = 4;
 
 // Activations are stored in groups of this many, which in FP8 share a scale.
-constexpr int kBlock = 128;
+constexpr int kGroupValues = 128;
 // A tile multiplies two halves of 128 weight rows each: gate and up rows of the same columns, or
 // else two adjacent blocks of one matrix.
 constexpr int kHalves = 2;
-constexpr int kTileWeightRows = kHalves * kBlock;
+constexpr int kHalfRows = kGroupValues;
+constexpr int kPanelRows = kHalves * kHalfRows;
 constexpr int kTileTokens = 128;
 // The widest FP8 tile that has its operands swapped.
 constexpr int kMaxSwappedTokens = 64;
 // Up to here, tiles of BF16 tokens have a loop of their own, and may be split and double their
 // stages.
 constexpr int kMaxNarrowTokens = 16;
-// Activation scales travel in 16-byte pieces.
-constexpr int kScalesPerPiece = 4;
+// Activation scales travel in 16-byte vectors.
+constexpr int kScalesPerVector = 4;
 // Groups of x that one warp converts at once.
 constexpr int kGroupsPerWarp = 16;
 
-constexpr int group_bytes(RowForm form) { return form == RowForm::kFp8 ? kBlock : 2 * kBlock; }
-constexpr int row_bytes(RowForm form, int width) {
-  return ceil_div(width, kBlock) * group_bytes(form);
+constexpr int group_bytes(RowForm form) {
+  return form == RowForm::kFp8 ? kGroupValues : 2 * kGroupValues;
 }
-constexpr int scale_pitch(int width) { return round_up(ceil_div(width, kBlock), kScalesPerPiece); }
+constexpr int row_bytes(RowForm form, int width) {
+  return ceil_div(width, kGroupValues) * group_bytes(form);
+}
+constexpr int scale_pitch(int width) {
+  return round_up(ceil_div(width, kGroupValues), kScalesPerVector);
+}
 
-constexpr int gate_up_blocks_of(const BankConfig& bank) {
-  return ceil_div(bank.width, bank.kind.has_gate() ? kBlock : kTileWeightRows);
+constexpr int gate_up_panels_of(const BankConfig& bank) {
+  return ceil_div(bank.width, bank.kind.has_gate() ? kHalfRows : kPanelRows);
 }
 
 // What one step of a tile takes of each weight row. Packed weights that are expanded take half as
@@ -152,9 +157,9 @@ struct PeerParams {
 
 // Scratch memory for one call.
 struct Workspace {
-  // The 16-byte pieces that hold every counter. The kernel finds them zero, and leaves them so.
+  // The 16-byte vectors that hold every counter. The kernel finds them zero, and leaves them so.
   void* counters;
-  int counter_pieces;
+  int counter_vectors;
   uint32_t* blocks_left;
   WorkCounters prepare;
   WorkCounters dispatch;

@@ -1,4 +1,4 @@
-// The arguments of the kernels that run one piece of a layer on its own.
+// The arguments of the kernels that run one of a layer's small operations on its own.
 #pragma once
 
 #include "cuda/kernels/params/arguments.h"
@@ -6,9 +6,9 @@
 namespace moefuse::cuda {
 
 // A block writes runs of this many adjacent elements, one for each thread.
-constexpr int kPieceThreads = 256;
+constexpr int kOpThreads = 256;
 
-struct PieceOutput {
+struct OpOutput {
   Matrix matrix;
   int64_t rows;
   int width;
@@ -18,7 +18,7 @@ struct PieceOutput {
 struct ActivateParams {
   Matrix gate;
   Matrix up;
-  PieceOutput out;
+  OpOutput out;
   math::ActivationParams activation;
 };
 
@@ -26,7 +26,7 @@ struct ReduceParams {
   // Each token's first slot.
   Matrix values;
   Matrix weights;
-  PieceOutput out;
+  OpOutput out;
   int64_t slot_stride;
   int slots;
 };

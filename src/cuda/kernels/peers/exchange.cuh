@@ -51,52 +51,52 @@ MOEFUSE_INLINE void collect_slots(const LayerParams& params, BlockState& state) 
   }
 }
 
-template <int kPieces>
-MOEFUSE_INLINE void copy_pieces(const void* source, void* destination) {
+template <int kVectors>
+MOEFUSE_INLINE void copy_vectors(const void* source, void* destination) {
   // A trip over NVLink takes microseconds, so a long row's loads are all in flight at once.
-  constexpr int kAtOnce = smaller(ceil_div(kPieces, kWarpSize), 16);
+  constexpr int kAtOnce = smaller(ceil_div(kVectors, kWarpSize), 16);
 #pragma unroll 1
-  for (int first = lane_index(); first < kPieces; first += kAtOnce * kWarpSize) {
-    uint4 pieces[kAtOnce];
+  for (int first = lane_index(); first < kVectors; first += kAtOnce * kWarpSize) {
+    uint4 vectors[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int piece = first + i * kWarpSize;
-      if (piece < kPieces) pieces[i] = static_cast<const uint4*>(source)[piece];
+      const int vector = first + i * kWarpSize;
+      if (vector < kVectors) vectors[i] = static_cast<const uint4*>(source)[vector];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int piece = first + i * kWarpSize;
-      if (piece < kPieces) static_cast<uint4*>(destination)[piece] = pieces[i];
+      const int vector = first + i * kWarpSize;
+      if (vector < kVectors) static_cast<uint4*>(destination)[vector] = vectors[i];
     }
   }
 }
 
 // A token with two experts here is copied twice, with the same bytes.
 MOEFUSE_INLINE void fetch_row(const LayerParams& params, uint32_t slot) {
-  constexpr RowForm kForm = Format<kRoutedBank>::kRows;
+  constexpr RowForm kForm = BankFormat<kRoutedBank>::kRows;
   constexpr int kBytes = row_bytes(kForm, kHidden);
   const Rows& from = params.workspace.converted;
   const Rows& to = params.workspace.banks[kRoutedBank].input;
   const SlotHome home = home_of(slot);
   const uint64_t token = home.slot / kTopK;
   const uint64_t row = slot / kTopK;
-  copy_pieces<kBytes / sizeof(uint4)>(at_peer(params, home.rank, from.values) + token * kBytes,
-                                      to.values + row * kBytes);
+  copy_vectors<kBytes / sizeof(uint4)>(at_peer(params, home.rank, from.values) + token * kBytes,
+                                       to.values + row * kBytes);
   if constexpr (kForm == RowForm::kFp8) {
     constexpr int kScales = scale_pitch(kHidden);
-    copy_pieces<kScales / kScalesPerPiece>(
+    copy_vectors<kScales / kScalesPerVector>(
         at_peer(params, home.rank, from.scales) + token * kScales, to.scales + row * kScales);
   }
 }
 
-// The math warps' work in a fetch tile. A peer's memory is not cached here, and every gate/up block
+// The math warps' work in a fetch tile. A peer's memory is not cached here, and every gate/up panel
 // reads the row. So a few blocks copy the rows, in the order of the queue, while the others already
 // multiply the first experts'.
 MOEFUSE_INLINE void fetch_rows(const LayerParams& params, const BlockState& state,
                                const Tile& tile) {
   const Workspace& workspace = params.workspace;
   // Rows are numbered through all the experts, and the fetching warps take them in turn.
-  int row = tile.block * kMathWarps + warp_index();
+  int row = tile.panel * kMathWarps + warp_index();
   const int stride = tile.tokens * kMathWarps;
 #pragma unroll 1
   for (int expert = 0; expert < kExperts.num_experts; ++expert) {

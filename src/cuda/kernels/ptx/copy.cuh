@@ -6,21 +6,21 @@
 namespace moefuse::cuda {
 
 // Rows of 128 bytes in the layout that wgmma reads and the tensor memory accelerator writes: the
-// 16-byte pieces of a row are permuted by its number, so that a column spans all the banks.
+// 16-byte vectors of a row are permuted by its number, so that a column spans all the banks.
 template <int kRows>
-struct alignas(1024) SwizzledTile {
+struct alignas(1024) SwizzledRows {
   static constexpr int kRowBytes = 128;
-  static constexpr int kPiecesPerRow = kRowBytes / sizeof(uint4);
+  static constexpr int kVectorsPerRow = kRowBytes / sizeof(uint4);
 
-  MOEFUSE_INLINE const uint4& piece(uint32_t row, uint32_t index) const {
-    return pieces[row][index ^ (row % 8)];
+  MOEFUSE_INLINE const uint4& vector(uint32_t row, uint32_t index) const {
+    return vectors[row][index ^ (row % 8)];
   }
 
-  uint4 pieces[kRows][kPiecesPerRow];
+  uint4 vectors[kRows][kVectorsPerRow];
 };
 
 // 16 bytes from L2, never from L1. L2 also fetches the next 128 bytes, which the next step wants.
-MOEFUSE_INLINE void copy_piece_async(uint32_t destination, const void* source) {
+MOEFUSE_INLINE void copy_vector_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
 }

@@ -10,8 +10,8 @@ namespace moefuse::cuda {
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupRows = 64;
 constexpr int kWarpRows = kWarpgroupRows / kWarpgroupWarps;
-// One instruction takes 32 bytes of each row, so a `SwizzledTile` is four of them deep.
-constexpr int kStepsPerTile = 4;
+// One instruction takes 32 bytes of each row, so a `SwizzledRows` is four of them deep.
+constexpr int kProductsInRow = 4;
 
 // Where a thread's values lie. Rows count through the block's warps, which hold 16 each.
 MOEFUSE_INLINE int fragment_row(int lower) {
@@ -45,18 +45,18 @@ struct Fragment {
   float values[kColumns / 2];
 };
 
-// The rows of a `SwizzledTile` from `first_row` on, which is a multiple of 8.
+// The rows of a `SwizzledRows` from `first_row` on, which is a multiple of 8.
 class SharedOperand {
  public:
   template <int kRows>
-  MOEFUSE_INLINE SharedOperand(const SwizzledTile<kRows>& tile, int first_row = 0)
-      : start_(shared_address(tile.pieces[first_row]) / 16) {}
+  MOEFUSE_INLINE SharedOperand(const SwizzledRows<kRows>& tile, int first_row = 0)
+      : start_(shared_address(tile.vectors[first_row]) / 16) {}
 
   // The instruction's descriptor.
-  MOEFUSE_INLINE uint64_t step(int index) const {
+  MOEFUSE_INLINE uint64_t descriptor(int product) const {
     constexpr uint64_t kSwizzle128 = 1ULL << 62;
     constexpr uint64_t kEightRowStride = (1024ULL / 16) << 32;
-    return kSwizzle128 | kEightRowStride | (start_ + 2 * index);
+    return kSwizzle128 | kEightRowStride | (start_ + 2 * product);
   }
 
  private:
@@ -163,14 +163,14 @@ MOEFUSE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
 MOEFUSE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
 // clang-format on
 
-// Starts one block's product from zero. Its bits are the same at every width and with the operands
+// Starts one step's product from zero. Its bits are the same at every width and with the operands
 // swapped, which the older warp-level FP8 instruction's are not.
 template <int kColumns>
-MOEFUSE_INLINE void start_fp8_block(Fragment<kColumns>& d, SharedOperand a, SharedOperand b) {
+MOEFUSE_INLINE void start_fp8_step(Fragment<kColumns>& d, SharedOperand a, SharedOperand b) {
   begin_products();
 #pragma unroll
-  for (int step = 0; step < kStepsPerTile; ++step) {
-    wgmma_fp8(d, a.step(step), b.step(step), step > 0);
+  for (int step = 0; step < kProductsInRow; ++step) {
+    wgmma_fp8(d, a.descriptor(step), b.descriptor(step), step > 0);
   }
   commit_products();
 }

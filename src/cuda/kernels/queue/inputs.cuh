@@ -7,12 +7,12 @@
 
 namespace moefuse::cuda {
 
-constexpr int kRowGroups = ceil_div(kHidden, kBlock);
+constexpr int kRowGroups = ceil_div(kHidden, kGroupValues);
 
 // Groups are numbered through all the tokens, and this warp takes `kGroupsPerWarp` of them.
 template <int kBank>
 MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
-  constexpr RowForm kForm = Format<kBank>::kRows;
+  constexpr RowForm kForm = BankFormat<kBank>::kRows;
   constexpr int kGroupsAtOnce = kWarpSize / kLanesPerGroup;
   constexpr int kRounds = kGroupsPerWarp / kGroupsAtOnce;
   using Values = Packed<kInput.x, kValuesPerLane>;
@@ -27,7 +27,7 @@ MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int token = index(round) / kRowGroups;
-    const int column = index(round) % kRowGroups * kBlock + first_column_in_group(kForm);
+    const int column = index(round) % kRowGroups * kGroupValues + first_column_in_group(kForm);
     if (token < params.tokens && column < kHidden) {
       values[round] =
           Values::template load<kInput.aligned>(address_of(params.x, kInput.x, token, column));
@@ -42,7 +42,7 @@ MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
       store_group<kForm>(values[round], place, token < params.tokens);
     } else if (token < params.tokens) {
       const int part = lane_index() % kLanesPerGroup;
-      place.pieces[part] = reinterpret_cast<const uint4&>(values[round]);
+      place.vectors[part] = reinterpret_cast<const uint4&>(values[round]);
       if (part == 0) *place.scale = load_float(params.x_scales, Element::kF32, token, group);
     }
   }
@@ -71,7 +71,7 @@ MOEFUSE_INLINE void prepare_inputs(const LayerParams& params, int item) {
 #pragma unroll 1
   for (int first = warp * kGroupsPerWarp; first < params.tokens * kRowGroups;
        first += warps * kGroupsPerWarp) {
-    if constexpr (Format<kSharedBank>::kRows != Format<kRoutedBank>::kRows) {
+    if constexpr (BankFormat<kSharedBank>::kRows != BankFormat<kRoutedBank>::kRows) {
       convert_groups<kSharedBank>(params, first);
     }
     convert_groups<kRoutedBank>(params, first);

@@ -18,9 +18,9 @@ class Scheduler {
       : params_(params), state_(state) {
     queue_ = {.routed_tiles = number_token_tiles(),
               .shared_tiles = kHasShared ? tiles_for(params.tokens) : 0,
-              .routed_gate_up_blocks = share_of(kRoutedGateUpBlocks),
-              .shared_gate_up_blocks = share_of(kSharedGateUpBlocks),
-              .down_blocks = share_of(kDownBlocks),
+              .routed_gate_up_panels = share_of(kRoutedGateUpPanels),
+              .shared_gate_up_panels = share_of(kSharedGateUpPanels),
+              .down_panels = share_of(kDownPanels),
               .workers = static_cast<int>(gridDim.x) >> params.paired};
     if constexpr (kHasPeers) fetch_items_ = count_fetch_items();
     __syncwarp();
@@ -56,9 +56,9 @@ class Scheduler {
                                               : ceil_div(slots, kMaxSwappedTokens);
   }
 
-  // A pair takes the blocks of a matrix two at a time, unless it splits each.
-  MOEFUSE_INLINE int share_of(int blocks) const {
-    return params_.paired && !splits_tiles(params_) ? ceil_div(blocks, 2) : blocks;
+  // A pair takes the panels of a matrix two at a time, unless it splits each.
+  MOEFUSE_INLINE int share_of(int panels) const {
+    return params_.paired && !splits_tiles(params_) ? ceil_div(panels, 2) : panels;
   }
 
   MOEFUSE_INLINE int number_token_tiles() const {
@@ -107,7 +107,7 @@ class Scheduler {
     Tile& tile = state_.tiles[number % kTilesInFlight];
     if (lane_index() == 0) tile.phase = item.phase;
     if (fetches) {
-      tile.block = position * cluster_blocks(params_) + rank_in_cluster();
+      tile.panel = position * cluster_blocks(params_) + rank_in_cluster();
       tile.tokens = fetch_items_ * cluster_blocks(params_);
     } else if (item.phase != Phase::kEnd) {
       describe(item, number == 0, tile);
@@ -119,9 +119,9 @@ class Scheduler {
 
   MOEFUSE_INLINE void describe(QueueItem item, bool is_first, Tile& tile) const {
     const bool is_shared = kHasShared && item.bank == kSharedBank;
-    const int gate_up_blocks = is_shared ? kSharedGateUpBlocks : kRoutedGateUpBlocks;
-    const int blocks = item.phase == Phase::kDown ? kDownBlocks : gate_up_blocks;
-    const uint32_t items_per_tile = share_of(blocks);
+    const int gate_up_panels = is_shared ? kSharedGateUpPanels : kRoutedGateUpPanels;
+    const int panels = item.phase == Phase::kDown ? kDownPanels : gate_up_panels;
+    const uint32_t items_per_tile = share_of(panels);
     const int expert = is_shared ? 0 : expert_of(item.index / items_per_tile);
     const int count = is_shared ? params_.tokens : state_.expert_counts[expert];
     const int tiles = tiles_for(count);
@@ -132,7 +132,7 @@ class Scheduler {
     if (params_.paired && !share.shares_weights)
       share = share_of_pair(share.place, tiles, rank_in_cluster());
     const int first = share.place.token_tile * params_.tile_tokens;
-    const int tokens = share.place.block < blocks ? min(count - first, params_.tile_tokens) : 0;
+    const int tokens = share.place.panel < panels ? min(count - first, params_.tile_tokens) : 0;
 
     if (is_shared) {
       for (int i = lane_index(); i < tokens; i += kWarpSize) tile.slots[i] = first + i;
@@ -154,7 +154,7 @@ class Scheduler {
         !kHasPeers && item.phase == Phase::kGateUp && !is_first_expert && staggers_experts(queue_);
     tile.expert = expert;
     tile.token_tile = first_tile + share.place.token_tile;
-    tile.block = share.place.block;
+    tile.panel = share.place.panel;
     tile.tokens = tokens;
     // Looking now saves the gather warps a trip to L2. Waiting here would hold up the weights, and
     // so would looking for a block's first tile, whose input is seldom ready.
@@ -235,7 +235,7 @@ class Scheduler {
       if constexpr (kHasPeers) fence_for_peers();
       if (down_tiles_ > 0) add_release(finished, down_tiles_);
       // Acquires every block's, and the barrier passes that on to the math warps.
-      const int all = (queue_.routed_tiles + queue_.shared_tiles) * kDownBlocks;
+      const int all = (queue_.routed_tiles + queue_.shared_tiles) * kDownPanels;
       if (waits) wait_for_count(finished, all << splits_tiles(params_));
     }
     if (!waits) return;
@@ -252,8 +252,8 @@ class Scheduler {
     __syncwarp();
     if (__shfl_sync(kAllLanes, earlier, 0) + 1 != gridDim.x) return;
     if (kHasPeers && lane_index() == 0) ++workspace.flags->finished_calls;
-    for (int piece = lane_index(); piece < workspace.counter_pieces; piece += kWarpSize) {
-      static_cast<uint4*>(workspace.counters)[piece] = {};
+    for (int vector = lane_index(); vector < workspace.counter_vectors; vector += kWarpSize) {
+      static_cast<uint4*>(workspace.counters)[vector] = {};
     }
   }
 

@@ -9,12 +9,12 @@ namespace moefuse::cuda {
 
 constexpr bool kHasShared = kExperts.shared.width > 0;
 constexpr int kHidden = kExperts.hidden;
-constexpr int kDownBlocks = ceil_div(kHidden, kTileWeightRows);
+constexpr int kDownPanels = ceil_div(kHidden, kPanelRows);
 
-constexpr int kRoutedGateUpBlocks = gate_up_blocks_of(kExperts.routed);
-constexpr int kSharedGateUpBlocks = gate_up_blocks_of(kExperts.shared);
+constexpr int kRoutedGateUpPanels = gate_up_panels_of(kExperts.routed);
+constexpr int kSharedGateUpPanels = gate_up_panels_of(kExperts.shared);
 
-// Up to 128 slots of one expert, times 256 rows of its weights. A fetch tile has only `block`, its
+// Up to 128 slots of one expert, times 256 rows of its weights. A fetch tile has only `panel`, its
 // number, and `tokens`, the number of such tiles.
 struct Tile {
   Phase phase;
@@ -32,8 +32,8 @@ struct Tile {
   int expert;
   // Numbered through the bank.
   int token_tile;
-  int block;
-  // Zero for a block past the matrix's end, which only keeps step with its partner.
+  int panel;
+  // Zero for a panel past the matrix's end, which only keeps step with its partner.
   int tokens;
   int slots[kTileTokens];
   // Each slot's row of x or of the intermediate. Entries past `tokens` are valid rows too, whose
@@ -46,8 +46,8 @@ struct Tile {
   MOEFUSE_INLINE int expert_width() const {
     return is_shared() ? kExperts.shared.width : kExperts.routed.width;
   }
-  MOEFUSE_INLINE int gate_up_blocks() const {
-    return is_shared() ? kSharedGateUpBlocks : kRoutedGateUpBlocks;
+  MOEFUSE_INLINE int gate_up_panels() const {
+    return is_shared() ? kSharedGateUpPanels : kRoutedGateUpPanels;
   }
   // The sides of the matrix that it multiplies.
   MOEFUSE_INLINE int depth() const { return is_down() ? expert_width() : kHidden; }
@@ -60,7 +60,7 @@ struct Tile {
 
 // The format of bank `kBank`, as constants and as functions of a tile that fold where they can.
 template <int kBank>
-struct Format {
+struct BankFormat {
   static constexpr BankKind kKind = (kBank == kSharedBank ? kExperts.shared : kExperts.routed).kind;
   static constexpr Element kWeights = kKind.weights;
   static constexpr RowForm kRows = kKind.rows;
@@ -71,9 +71,9 @@ struct Format {
 
   // One step's share of a weight row, of a half, and of the depth.
   static constexpr int kStepBytes = step_bytes(kRows);
-  static constexpr int kHalfBytes = kBlock * kStepBytes;
+  static constexpr int kHalfBytes = kHalfRows * kStepBytes;
   static constexpr int kTokenParts = kRows == RowForm::kBf16ForNibbles ? 2 : 1;
-  static constexpr int kStepDepth = kIsNative ? kBlock : kTokenParts * 64;
+  static constexpr int kStepDepth = kIsNative ? kGroupValues : kTokenParts * 64;
 
   static MOEFUSE_INLINE int steps(const Tile& tile) {
     // Neither block of the pair has anything to multiply.
@@ -104,7 +104,7 @@ struct Format {
                                                              : kUpMatrix];
   }
   static MOEFUSE_INLINE int first_row(const Tile& tile, int half) {
-    return (kHasGate && !tile.is_down() ? tile.block : tile.block * kHalves + half) * kBlock;
+    return (kHasGate && !tile.is_down() ? tile.panel : tile.panel * kHalves + half) * kHalfRows;
   }
 
   // The scales of row `row` of a half. A row past the end gets the last one's.
@@ -125,13 +125,13 @@ struct Format {
   }
 };
 
-// Calls `visit` with the tile's `Format`. Banks of one kind share one copy of the code.
+// Calls `visit` with the tile's `BankFormat`. Banks of one kind share one copy of the code.
 template <typename Visit>
 MOEFUSE_INLINE void with_format(const Tile& tile, Visit visit) {
   if constexpr (kExperts.shared.kind != kExperts.routed.kind) {
-    if (uniform(tile.is_shared())) return visit(Format<kSharedBank>());
+    if (uniform(tile.is_shared())) return visit(BankFormat<kSharedBank>());
   }
-  visit(Format<kRoutedBank>());
+  visit(BankFormat<kRoutedBank>());
 }
 
 }  // namespace moefuse::cuda

@@ -179,7 +179,7 @@ class MmaLogits {
 #pragma unroll
         for (int i = 0; i < kLogitsRun; i += kLineValues) {
           if (!is_in_row(column + i)) break;
-          copy_piece_async(shared_address(&rows[octet][index][in_run + i]), source + i);
+          copy_vector_async(shared_address(&rows[octet][index][in_run + i]), source + i);
         }
       };
       copy(kTokenOctets, weight_row(in_tile(0, index)));

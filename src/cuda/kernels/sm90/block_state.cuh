@@ -22,7 +22,7 @@ constexpr int kMaxLogitsStages = 8;
 // The tile being multiplied, and the next one, whose loads have begun.
 constexpr int kTilesInFlight = 2;
 // Tokens of a swapped tile that pass through shared memory at once on their way to be stored.
-constexpr int kExchangeTokens = 16;
+constexpr int kRelayTokens = 16;
 
 MOEFUSE_INLINE void sync_math_warps() { sync_threads<1, kMathThreads>(); }
 
@@ -48,12 +48,12 @@ struct Stage {
   static constexpr int kTiles = 3;
 
   template <typename F>
-  MOEFUSE_INLINE const SwizzledTile<kTileTokens>& tokens(int part = 0) const {
+  MOEFUSE_INLINE const SwizzledRows<kTileTokens>& tokens(int part = 0) const {
     static_assert(kHalves * F::kHalfBytes + F::kTokenParts * sizeof(tiles[0]) <= sizeof(tiles));
     return tiles[kTiles - F::kTokenParts + part];
   }
 
-  SwizzledTile<kBlock> tiles[kTiles];
+  SwizzledRows<kHalfRows> tiles[kTiles];
 };
 
 // A tile's last stage may not be full.
@@ -71,7 +71,7 @@ struct TokenRows {
         per_part(steps_per_stage > 1 ? kMaxNarrowTokens : kTileTokens) {}
 
   MOEFUSE_INLINE uint32_t offset(int step_in_stage, int part) const {
-    constexpr int kRowBytes = SwizzledTile<kTileTokens>::kRowBytes;
+    constexpr int kRowBytes = SwizzledRows<kTileTokens>::kRowBytes;
     return (first + (step_in_stage * F::kTokenParts + part) * per_part) * kRowBytes;
   }
 
@@ -85,10 +85,10 @@ class Cursor {
   MOEFUSE_INLINE int stage() const { return step_ % kStages; }
   MOEFUSE_INLINE uint32_t lap() const { return step_ / kStages; }
 
-  // A piece of four token scales arrives with the first of its steps, and has a ring of its own.
-  // Each piece lasts at least one step, so `kStages` of them are enough.
-  MOEFUSE_INLINE int scale_piece() const { return scale_ / kScalesPerPiece % kStages; }
-  MOEFUSE_INLINE int scale_in_piece() const { return scale_ % kScalesPerPiece; }
+  // A vector of four token scales arrives with the first of its steps, and has a ring of its own.
+  // Each vector lasts at least one step, so `kStages` of them are enough.
+  MOEFUSE_INLINE int scale_vector() const { return scale_ / kScalesPerVector % kStages; }
+  MOEFUSE_INLINE int scale_in_vector() const { return scale_ % kScalesPerVector; }
 
   MOEFUSE_INLINE Cursor earlier_by(int stages) const {
     Cursor earlier = *this;
@@ -100,7 +100,7 @@ class Cursor {
     ++step_;
     ++scale_;
   }
-  MOEFUSE_INLINE void end_tile() { scale_ += -scale_ % kScalesPerPiece; }
+  MOEFUSE_INLINE void end_tile() { scale_ += -scale_ % kScalesPerVector; }
 
  private:
   uint32_t step_ = 0;
@@ -110,10 +110,10 @@ class Cursor {
 struct BlockState {
   // The router GEMM borrows them before the first tile.
   Stage stages[kStages];
-  alignas(16) float token_scales[kStages][kTileTokens][kScalesPerPiece];
+  alignas(16) float token_scales[kStages][kTileTokens][kScalesPerVector];
   alignas(8) float weight_scales[kStages][kHalves];
   // The padding spreads a fragment's tokens over the banks.
-  alignas(16) float exchange[kExchangeTokens][kBlock + 4];
+  alignas(16) float exchange[kRelayTokens][kHalfRows + 4];
   Tile tiles[kTilesInFlight];
 
   int expert_counts[kExperts.num_experts];
@@ -193,7 +193,7 @@ struct BlockState {
       return {fetched_rows(params.workspace, tile.expert),
               static_cast<uint32_t>(expert_counts[tile.expert])};
     }
-    return {tile.finished_gate_up(params), static_cast<uint32_t>(tile.gate_up_blocks())
+    return {tile.finished_gate_up(params), static_cast<uint32_t>(tile.gate_up_panels())
                                                << splits_tiles(params)};
   }
 };

@@ -30,14 +30,14 @@ class WgmmaLogits {
   static constexpr int kTokens = tile_of(kMethod).tokens;
   static constexpr int kTileExperts = tile_of(kMethod).experts;
   static constexpr int kExpertTiles = ceil_div(kNumExperts, kTileExperts);
-  static constexpr int kGroups = ceil_div(kInput.router_width, kBlock);
-  static constexpr int kGroupsPerRun = kLogitsRun / kBlock;
+  static constexpr int kGroups = ceil_div(kInput.router_width, kGroupValues);
+  static constexpr int kGroupsPerRun = kLogitsRun / kGroupValues;
   // A stage is one group of 128 values deep, which in BF16 takes two tiles.
   static constexpr int kParts = 2;
 
   struct Operands {
-    SwizzledTile<kTokens> inputs[kParts];
-    SwizzledTile<kTileExperts> weights[kParts];
+    SwizzledRows<kTokens> inputs[kParts];
+    SwizzledRows<kTileExperts> weights[kParts];
   };
   static constexpr uint32_t kRing = sizeof(BlockState::stages) / sizeof(Operands);
   static_assert(kRing <= kMaxLogitsStages);
@@ -56,7 +56,7 @@ class WgmmaLogits {
       full.arrive_expecting(sizeof(Operands));
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const int byte = (group * kParts + part) * SwizzledTile<kTokens>::kRowBytes;
+        const int byte = (group * kParts + part) * SwizzledRows<kTokens>::kRowBytes;
         load_box(shared_address(&operands(step).inputs[part]), params_.router_input_map,
                  {byte, first_token_, 0}, full, CachePolicy::normal());
         load_box(shared_address(&operands(step).weights[part]), params_.router_weight_map,
@@ -78,8 +78,8 @@ class WgmmaLogits {
         const SharedOperand inputs(operands(step).inputs[part], first_row);
         const SharedOperand weights(operands(step).weights[part]);
 #pragma unroll
-        for (int i = 0; i < kStepsPerTile; ++i) {
-          wgmma_bf16(run, inputs.step(i), weights.step(i),
+        for (int i = 0; i < kProductsInRow; ++i) {
+          wgmma_bf16(run, inputs.descriptor(i), weights.descriptor(i),
                      part > 0 || i > 0 || group % kGroupsPerRun > 0);
         }
       }

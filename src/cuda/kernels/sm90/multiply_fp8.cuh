@@ -28,9 +28,9 @@ MOEFUSE_INLINE void multiply_fp8(TokenRowSums& sums, StageReader& reader, int st
     const StageReader stage = reader;
     reader.advance();
     const SharedOperand tokens = stage.tokens(first_token);
-    Fragment<kBlock> product;
+    Fragment<kHalfRows> product;
 
-    start_fp8_block(product, tokens, stage.weights(0));
+    start_fp8_step(product, tokens, stage.weights(0));
     const float token_scales[2] = {stage.row_token_scale(0), stage.row_token_scale(1)};
     const float weight_scales[kHalves] = {stage.weight_scale(0), stage.weight_scale(1)};
     const auto add_half = [&](int half) {
@@ -40,7 +40,7 @@ MOEFUSE_INLINE void multiply_fp8(TokenRowSums& sums, StageReader& reader, int st
     wait_for_products();
     add_half(0);
 
-    start_fp8_block(product, tokens, stage.weights(1));
+    start_fp8_step(product, tokens, stage.weights(1));
     if (steps > 1) reader.wait();
     wait_for_products();
     stage.release();
@@ -58,7 +58,7 @@ MOEFUSE_INLINE void multiply_fp8(WeightRowSums<kTokens>& sums, StageReader& stag
     float weight_scales[kHalves];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      start_fp8_block(products[half], stage.weights(half, first_row), stage.tokens());
+      start_fp8_step(products[half], stage.weights(half, first_row), stage.tokens());
       weight_scales[half] = stage.weight_scale(half);
     }
     float token_scales[kTokens / 8][2];

@@ -22,7 +22,7 @@ class HalfLoader {
         expert_(tile.expert),
         // Alternating gate and up rows are loaded as they lie, and parted in registers.
         first_row_(F::layout(tile) == WeightLayout::kPairedColumns
-                       ? (tile.block * kHalves + half) * kBlock
+                       ? (tile.panel * kHalves + half) * kHalfRows
                        : F::first_row(tile, half)) {}
 
   // `load` takes a box's offset in the stage, its map and its origin.
@@ -30,7 +30,7 @@ class HalfLoader {
   MOEFUSE_INLINE void for_each_box(int step, Load load) const {
     if (!is_transposed_) return load(offset_, map_, {step * F::kStepBytes, first_row_, expert_});
 #pragma unroll
-    for (int row = 0; row < kBlock; row += kColumnBoxSide) {
+    for (int row = 0; row < kHalfRows; row += kColumnBoxSide) {
       load(offset_ + row * F::kStepBytes, map_,
            {(first_row_ + row) * bytes_of(F::kWeights), step * kColumnBoxSide, expert_});
     }
@@ -55,7 +55,7 @@ class StepScales {
         comes_later_(F::scales_whole_rows(tile)) {}
 
   MOEFUSE_INLINE void load(int step, float& destination, Barrier& full) const {
-    const char* source = scales_ + (step * kBlock >> shift_) * bytes_of(element_);
+    const char* source = scales_ + (step * F::kStepDepth >> shift_) * bytes_of(element_);
     if (F::kIsNative && !comes_later_ && element_ == Element::kF32) {
       copy_async(destination, source);
       return full.arrive_after_copies();
@@ -77,8 +77,8 @@ MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile)
   const int last = ((tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift) *
                    bytes_of(F::scale_element(tile));
 #pragma unroll 1
-  for (int row = lane_index(); row < kTileWeightRows; row += kWarpSize) {
-    const char* scales = F::scales(params, tile, row / kBlock, row % kBlock);
+  for (int row = lane_index(); row < kPanelRows; row += kWarpSize) {
+    const char* scales = F::scales(params, tile, row / kHalfRows, row % kHalfRows);
 #pragma unroll 1
     for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes) {
       prefetch_line(scales + min(byte, last));
@@ -136,10 +136,10 @@ MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, BlockState& state,
   guess.phase = Phase::kGateUp;
   guess.in_shared_bank = false;
   guess.expert = expert;
-  guess.block = blockIdx.x % kRoutedGateUpBlocks;
+  guess.panel = blockIdx.x % kRoutedGateUpPanels;
 #pragma unroll 1
   for (int i = 0; i < count * kHalves; ++i) {
-    HalfLoader<Format<kRoutedBank>>(params, guess, i % kHalves)
+    HalfLoader<BankFormat<kRoutedBank>>(params, guess, i % kHalves)
         .for_each_box(first + i / kHalves, [](uint32_t, const TensorMapBytes& map, BoxOrigin box) {
           prefetch_box(map, box);
         });
@@ -147,16 +147,16 @@ MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, BlockState& state,
 }
 
 // Keeps the memory busy while many tokens are being routed. The guess is that every expert has one
-// token tile, so that the queue starts with the first experts' gate/up blocks.
+// token tile, so that the queue starts with the first experts' gate/up panels.
 MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, BlockState& state) {
-  prefetch_steps(params, state, blockIdx.x / kRoutedGateUpBlocks, 0, params.warm_steps);
+  prefetch_steps(params, state, blockIdx.x / kRoutedGateUpPanels, 0, params.warm_steps);
 }
 
 // With few tokens, starts the memory while the scheduler works out the first tile. Any block may
 // fetch any slot's weights, and those that are left over take later steps.
 MOEFUSE_INLINE void prefetch_chosen_experts(const LayerParams& params, BlockState& state) {
   const int slots = params.tokens * kTopK;
-  const int index = blockIdx.x / kRoutedGateUpBlocks;
+  const int index = blockIdx.x / kRoutedGateUpPanels;
   if (slots > 0) prefetch_steps(params, state, state.ids[index % slots], index / slots, 1);
 }
 

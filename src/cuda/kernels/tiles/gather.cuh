@@ -18,12 +18,12 @@ class TokenGather {
     const BankBuffers& buffers = params.workspace.banks[tile.bank()];
     const Rows& source = tile.is_down() ? buffers.intermediate : buffers.input;
     const uint32_t pitch = row_bytes(F::kRows, tile.depth());
-    const int row = thread() / kPieces;
-    const int piece = thread() % kPieces;
-    values_ = source.values + piece * sizeof(uint4);
+    const int row = thread() / kVectors;
+    const int vector = thread() % kVectors;
+    values_ = source.values + vector * sizeof(uint4);
     scales_ = source.scales;
     // If these were worked out in every step, it would outlast its 1024 cycles of products.
-    destination_ = opaque(shared_address(&state.stages[0].tiles[0].piece(row, piece)));
+    destination_ = opaque(shared_address(&state.stages[0].tiles[0].vector(row, vector)));
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       offsets_[round] = opaque(tile.input_rows[round * kRowsPerRound + row] * pitch);
@@ -37,19 +37,19 @@ class TokenGather {
       if ((round <= 2 || round % 4 == 0) && round * kRowsPerRound >= tokens_) break;
 #pragma unroll
       for (int part = 0; part < F::kTokenParts; ++part) {
-        copy_piece_async(destination + rows_.offset(step_in_stage, part) +
-                             round * kGatherThreads * sizeof(uint4),
-                         values_ + offsets_[round] + part * Part::kRowBytes);
+        copy_vector_async(destination + rows_.offset(step_in_stage, part) +
+                              round * kGatherThreads * sizeof(uint4),
+                          values_ + offsets_[round] + part * Part::kRowBytes);
       }
     }
     values_ += F::kTokenParts * Part::kRowBytes;
-    if (F::kIsNative && cursor.scale_in_piece() == 0) copy_scales(cursor);
+    if (F::kIsNative && cursor.scale_in_vector() == 0) copy_scales(cursor);
   }
 
  private:
-  using Part = SwizzledTile<kTileTokens>;
-  static constexpr int kPieces = Part::kPiecesPerRow;
-  static constexpr int kRowsPerRound = kGatherThreads / kPieces;
+  using Part = SwizzledRows<kTileTokens>;
+  static constexpr int kVectors = Part::kVectorsPerRow;
+  static constexpr int kRowsPerRound = kGatherThreads / kVectors;
   static constexpr int kRounds = kTileTokens / kRowsPerRound;
   static_assert(kRowsPerRound % 8 == 0, "a thread's rows are all swizzled alike");
 
@@ -60,10 +60,10 @@ class TokenGather {
     for (int first = 0; first < kTileTokens; first += kGatherThreads) {
       const int row = first + thread();
       if (row >= tokens_) break;
-      copy_piece_async(shared_address(state_.token_scales[cursor.scale_piece()][row]),
-                       scales_ + tile_.input_rows[row] * scale_pitch_);
+      copy_vector_async(shared_address(state_.token_scales[cursor.scale_vector()][row]),
+                        scales_ + tile_.input_rows[row] * scale_pitch_);
     }
-    scales_ += kScalesPerPiece;
+    scales_ += kScalesPerVector;
   }
 
   BlockState& state_;

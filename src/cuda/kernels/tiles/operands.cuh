@@ -1,4 +1,4 @@
-// From stored weights to wgmma's BF16 register operand. A new format is one more decoder.
+// From stored weights to wgmma's BF16 register operand. A new format is one more operands.
 //
 // A decoder is made for a tile. `prepare` is called before each stage has arrived. Each of the
 // stage's steps then calls `load`, and `decode` for each 32 of its depth. The sums of a tile are
@@ -9,34 +9,34 @@
 
 namespace moefuse::cuda {
 
-constexpr int kChunkDepth = 32;
-constexpr int kChunkProducts = 2;
+constexpr int kSliceDepth = 32;
+constexpr int kSliceProducts = 2;
 
-struct Chunk {
-  RegisterOperand operands[kHalves][kChunkProducts];
+struct Slice {
+  RegisterOperand halves[kHalves][kSliceProducts];
 };
 
 // F16 and BF16, in any layout.
 template <typename F>
-class WideDecoder {
+class PlainOperands {
  public:
-  MOEFUSE_INLINE explicit WideDecoder(const Tile& tile) : layout_(F::layout(tile)) {}
+  MOEFUSE_INLINE explicit PlainOperands(const Tile& tile) : layout_(F::layout(tile)) {}
 
   static constexpr float kGain = 1.0F;
 
   MOEFUSE_INLINE void prepare(int /*steps_per_stage*/) {}
   MOEFUSE_INLINE void load(const Stage& /*stage*/, int /*step_in_stage*/) {}
 
-  MOEFUSE_INLINE Chunk decode(const Stage& stage, int index) const {
-    Chunk chunk;
+  MOEFUSE_INLINE Slice decode(const Stage& stage, int index) const {
+    Slice slice;
 #pragma unroll
-    for (int i = 0; i < kChunkProducts; ++i) {
+    for (int i = 0; i < kSliceProducts; ++i) {
       RegisterOperand halves[kHalves];
-      load_product(stage, index * kChunkProducts + i, halves);
+      load_product(stage, index * kSliceProducts + i, halves);
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) chunk.operands[half][i] = as_bf16(halves[half]);
+      for (int half = 0; half < kHalves; ++half) slice.halves[half][i] = as_bf16(halves[half]);
     }
-    return chunk;
+    return slice;
   }
 
  private:
@@ -47,15 +47,15 @@ class WideDecoder {
     const uint32_t lane = lane_index();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const SwizzledTile<kBlock>& tile = stage.tiles[half];
+      const SwizzledRows<kHalfRows>& tile = stage.tiles[half];
       if (layout_ == WeightLayout::kRows) {
         halves[half] = load_operand(
-            shared_address(&tile.piece(warp * 16 + lane % 16, 2 * product + lane / 16)));
+            shared_address(&tile.vector(warp * 16 + lane % 16, 2 * product + lane / 16)));
       } else {
         // A half is two boxes, each with a row for every depth and the columns of four warps.
         const uint32_t depth = 16 * product + lane / 16 * 8 + lane % 8;
         halves[half] = load_transposed_operand(shared_address(
-            &tile.piece(warp / 4 * kColumnBoxSide + depth, warp % 4 * 2 + lane / 8 % 2)));
+            &tile.vector(warp / 4 * kColumnBoxSide + depth, warp % 4 * 2 + lane / 8 % 2)));
       }
     }
   }
@@ -69,9 +69,9 @@ class WideDecoder {
       const uint32_t column = warp % 2 * 16 + 8 * (word % 2) + quad_index();
       const auto both = [&](int odd) {
         const uint32_t depth = 16 * product + fragment_column(word / 2, odd);
-        const uint4& piece =
-            stage.tiles[warp / 4].piece(warp / 2 % 2 * kColumnBoxSide + depth, column / 4);
-        return reinterpret_cast<const uint32_t*>(&piece)[column % 4];
+        const uint4& vector =
+            stage.tiles[warp / 4].vector(warp / 2 % 2 * kColumnBoxSide + depth, column / 4);
+        return reinterpret_cast<const uint32_t*>(&vector)[column % 4];
       };
       halves[0].words[word] = __byte_perm(both(0), both(1), 0x5410);
       halves[1].words[word] = __byte_perm(both(0), both(1), 0x7632);
@@ -115,14 +115,16 @@ class Codes {
     low_ = twice(scale_ - widen_pair(high_, Element::kBF16).x);
   }
 
-  MOEFUSE_INLINE void set_piece(uint4 piece) { piece_ = {{piece.x, piece.y, piece.z, piece.w}}; }
+  MOEFUSE_INLINE void set_vector(uint4 vector) {
+    vector_ = {{vector.x, vector.y, vector.z, vector.w}};
+  }
 
   MOEFUSE_INLINE uint32_t pair(int i) const {
     if constexpr (F::kWeights == Element::kE4M3) {
-      const float2 values = widen_fp8_pair(piece_.words[i / 2], i % 2);
+      const float2 values = widen_fp8_pair(vector_.words[i / 2], i % 2);
       return narrow_pair(values.x * scale_, values.y * scale_, Element::kBF16);
     }
-    const uint32_t word = piece_.words[i / 4];
+    const uint32_t word = vector_.words[i / 4];
     const uint32_t values =
         F::kWeights == Element::kE2M1 ? e2m1_pair(word, i % 4) : int4_pair(word, i % 4);
     if constexpr (!kHasLongScale) return multiply_pairs(values, high_);
@@ -156,7 +158,7 @@ class Codes {
     return multiply_add_pairs((word >> 4 * i & 0x000F000FU) | k128, kOne, kMinus136);
   }
 
-  Packed<Element::kI32, 4> piece_;
+  Packed<Element::kI32, 4> vector_;
   float scale_;
   uint32_t high_;
   uint32_t low_;
@@ -165,11 +167,11 @@ class Codes {
 // FP8 and 4-bit weights. A thread has four rows, and loads their scales a stage ahead. In a split
 // tile it has one row of each half, and they make a single operand. `kMostSteps` is for a stage.
 template <typename F, bool kSplit, int kMostSteps>
-class PackedDecoder {
+class PackedOperands {
  public:
   static constexpr float kGain = Codes<F>::kGain;
 
-  MOEFUSE_INLINE PackedDecoder(const LayerParams& params, const Tile& tile)
+  MOEFUSE_INLINE PackedOperands(const LayerParams& params, const Tile& tile)
       : element_(F::scale_element(tile)),
         shift_(F::matrix(params, tile, 0).scale_column_shift),
         column_(lane_in_quad() * (F::kStepDepth / 4)),
@@ -200,24 +202,24 @@ class PackedDecoder {
           step_in_stage == 0 ? stage_scales_[0][i] : stage_scales_[kMostSteps - 1][i], element_);
     }
     // These rows are 64 bytes and not swizzled, so a warp reads eight of them as one run.
-    const auto* pieces =
+    const auto* vectors =
         reinterpret_cast<const uint4*>(&stage.tiles[step_in_stage]) + lane_in_quad();
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      codes_[i].set_piece(pieces[4 * (half_of(i) * kBlock + row_of(i))]);
+      codes_[i].set_vector(vectors[4 * (half_of(i) * kHalfRows + row_of(i))]);
   }
 
-  MOEFUSE_INLINE Chunk decode(const Stage& /*stage*/, int index) const {
-    Chunk chunk;
+  MOEFUSE_INLINE Slice decode(const Stage& /*stage*/, int index) const {
+    Slice slice;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        chunk.operands[i / 2][pair / 2].words[2 * (pair % 2) + i % 2] =
+        slice.halves[i / 2][pair / 2].words[2 * (pair % 2) + i % 2] =
             codes_[i].pair(4 * index + pair);
       }
     }
-    return chunk;
+    return slice;
   }
 
  private:
