@@ -9,54 +9,54 @@ namespace moefuse::cuda {
 // Each thread fetches one weight row's value with `fetch(half, row)`. Then every sum gets
 // `apply(sum, value)` with its own row's.
 template <typename Sums, typename Fetch, typename Apply>
-MOEFUSE_INLINE void apply_by_row(Sums& sums, BlockState& state, Fetch fetch, Apply apply) {
+MOEFUSE_INLINE void apply_by_row(Sums& sums, Relay& relay, Fetch fetch, Apply apply) {
   static_assert(kMathThreads == kPanelRows);
   const float value = fetch(threadIdx.x / kHalfRows, threadIdx.x % kHalfRows);
-  sync_math_warps();  // The exchange's last contents have been read.
-  state.exchange[threadIdx.x / kHalfRows][threadIdx.x % kHalfRows] = value;
+  sync_math_warps();  // The relay's last contents have been read.
+  relay[threadIdx.x / kHalfRows][threadIdx.x % kHalfRows] = value;
   sync_math_warps();  // Its new contents are complete.
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     sums.halves[half].for_each([&](float& sum, int lower, int octet, int odd) {
-      apply(sum, state.exchange[half][sums.weight_row(lower, octet, odd)]);
+      apply(sum, relay[half][sums.weight_row(lower, octet, odd)]);
     });
   }
 }
 
 // The projection is linear, so weighing its sums is weighing its input.
 template <typename Sums>
-MOEFUSE_INLINE void weigh_input(Sums& sums, const LayerParams& params, BlockState& state,
-                                const Tile& tile) {
+MOEFUSE_INLINE void weigh_input(Sums& sums, const LayerParams& params, const Board& board,
+                                Relay& relay, const Tile& tile) {
   const int token = threadIdx.x;
   float weight = 0.0F;
   if (token < tile.tokens) {
     const SlotHome home = home_of(tile.slots[token]);
     weight = kHasPeers && !tile.is_shared()
                  ? at_peer(params, home.rank, params.workspace.weights)[home.slot]
-                 : state.weight_of(params, tile.bank(), tile.slots[token]);
+                 : board.weight_of(params, tile.bank(), tile.slots[token]);
   }
-  sync_math_warps();  // The exchange's last contents have been read.
-  if (token < kTileTokens) state.exchange[0][token] = weight;
+  sync_math_warps();  // The relay's last contents have been read.
+  if (token < kTileTokens) relay[0][token] = weight;
   sync_math_warps();  // Its new contents are complete.
 #pragma unroll
   for (auto& half : sums.halves) {
     half.for_each([&](float& sum, int lower, int octet, int odd) {
-      sum *= state.exchange[0][sums.token(lower, octet, odd)];
+      sum *= relay[0][sums.token(lower, octet, odd)];
     });
   }
 }
 
 template <typename F, typename Sums>
-MOEFUSE_INLINE void adjust(Sums& sums, const LayerParams& params, BlockState& state,
+MOEFUSE_INLINE void adjust(Sums& sums, const LayerParams& params, const Board& board, Relay& relay,
                            const Tile& tile) {
   if (F::scales_whole_rows(tile)) {
     const auto scale = [&](int half, int row) {
       return load_float(F::scales(params, tile, half, row), F::scale_element(tile));
     };
-    apply_by_row(sums, state, scale, [](float& sum, float value) { sum *= value; });
+    apply_by_row(sums, relay, scale, [](float& sum, float value) { sum *= value; });
   }
   if constexpr (F::kKind.weight_on_input) {
-    if (!tile.is_down()) weigh_input(sums, params, state, tile);
+    if (!tile.is_down()) weigh_input(sums, params, board, relay, tile);
   }
   const auto has_bias = [&](int half) {
     return F::matrix(params, tile, half).bias.data != nullptr;
@@ -68,7 +68,7 @@ MOEFUSE_INLINE void adjust(Sums& sums, const LayerParams& params, BlockState& st
       row = min(F::first_row(tile, half) + row, tile.weight_rows() - 1);
       return load_float(weights.bias, tile.expert, row * weights.bias_stride);
     };
-    apply_by_row(sums, state, bias, [](float& sum, float value) { sum += value; });
+    apply_by_row(sums, relay, bias, [](float& sum, float value) { sum += value; });
   }
 }
 

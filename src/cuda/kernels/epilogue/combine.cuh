@@ -3,6 +3,8 @@
 #pragma once
 
 #include "cuda/kernels/epilogue/outputs.cuh"
+#include "cuda/kernels/peers/exchange.cuh"
+#include "cuda/kernels/queue/scheduler.cuh"
 
 namespace moefuse::cuda {
 
@@ -12,17 +14,17 @@ constexpr bool kIsScaled = kExperts.output_scale != 1.0F;
 // One warp's unit of work: one token's outputs from one down panel.
 class CombineUnit {
  public:
-  MOEFUSE_INLINE void load(const LayerParams& params, const BlockState& state, int unit) {
+  MOEFUSE_INLINE void load(const LayerParams& params, const Board& board, int unit) {
     token_ = unit / kDownPanels;
     panel_ = unit % kDownPanels;
     const int my_slot = token_ * kTopK + min(lane_index(), kTopK - 1);
-    weight_ = state.weight_of(params, kRoutedBank, my_slot);
+    weight_ = board.weight_of(params, kRoutedBank, my_slot);
     // Otherwise every slot has an output, and the loads need not wait for the ids.
     if (kHasIdentities || kExperts.has_expert_map || params.source.ids.data != nullptr ||
         params.source.bias_rows.rows.data != nullptr || params.source.skip != nullptr) {
       // Without these, a skipped token's sum is +0 as it stands.
       if constexpr (kHasShared || kIsScaled) is_skipped_ = is_skipped(params.source, token_);
-      const int id = state.id_of(params, my_slot);
+      const int id = board.id_of(params, my_slot);
       stored_ = __ballot_sync(kAllLanes, id != kSkipped && id < kExperts.first_identity);
       if constexpr (kHasIdentities)
         identities_ = __ballot_sync(kAllLanes, id >= kExperts.first_identity);
@@ -36,11 +38,11 @@ class CombineUnit {
     }
     if constexpr (kHasShared) {
       shared_vector_ = vector(kSharedBank, token_);
-      shared_weight_ = state.weight_of(params, kSharedBank, token_);
+      shared_weight_ = board.weight_of(params, kSharedBank, token_);
     }
   }
 
-  MOEFUSE_INLINE void finish(const LayerParams& params, const BlockState& state) const {
+  MOEFUSE_INLINE void finish(const LayerParams& params, const Board& board) const {
     const Pairs input = kHasIdentities && identities_ != 0 ? load_input(params) : Pairs{};
     Pairs sums = {};
 #pragma unroll
@@ -57,7 +59,7 @@ class CombineUnit {
                kExperts.shared.kind.weight_on_input ? 1 : shared_weight_);
     }
     if (is_skipped_) sums = {};
-    if (kHasPeers && state.has_lost_peer) sums.add(sums, math::from_bits(~0U));
+    if (kHasPeers && board.has_lost_peer) sums.add(sums, math::from_bits(~0U));
     sums.transpose();
     if (column() < kHidden) {
       store_eight(params.out, token_, column(),
@@ -155,13 +157,30 @@ MOEFUSE_INLINE bool has_combine_units(const LayerParams& params) {
   return blockIdx.x * kMathWarps < params.tokens * kDownPanels;
 }
 
-MOEFUSE_INLINE void combine(const LayerParams& params, BlockState& state) {
+// For the scheduler warp, after the block's last tile.
+MOEFUSE_INLINE void start_combine(const LayerParams& params, Board& board, DownTiles tiles) {
+  uint32_t* const finished = params.workspace.finished_down;
+  // The herald waits even without tokens, since the next call overwrites what the peers read.
+  const bool waits = has_combine_units(params) || (kHasPeers && is_herald(board));
+  if (lane_index() == 0) {
+    // Releases the outputs of all this block's down tiles.
+    if constexpr (kHasPeers) fence_for_peers();
+    if (tiles.own > 0) add_release(finished, tiles.own);
+    // Acquires every block's, and the barrier passes that on to the math warps.
+    if (waits) wait_for_count(finished, tiles.all);
+  }
+  if (!waits) return;
+  if constexpr (kHasPeers) finish_with_peers(params, board);
+  if (lane_index() == 0) board.outputs_ready.arrive();
+}
+
+MOEFUSE_INLINE void combine(const LayerParams& params, Board& board) {
   // About 16 loads in flight for each thread fill the memory bus.
   constexpr int kAtOnce = smaller(ceil_div(16, kTopK), 4);
   const int units = params.tokens * kDownPanels;
   const int stride = gridDim.x * kMathWarps;
   if (!has_combine_units(params)) return;
-  if (threadIdx.x == 0) state.outputs_ready.wait(0);
+  if (threadIdx.x == 0) board.outputs_ready.wait(0);
   sync_math_warps();
 
 #pragma unroll 1
@@ -170,11 +189,11 @@ MOEFUSE_INLINE void combine(const LayerParams& params, BlockState& state) {
     CombineUnit batch[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * stride < units) batch[i].load(params, state, first + i * stride);
+      if (first + i * stride < units) batch[i].load(params, board, first + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * stride < units) batch[i].finish(params, state);
+      if (first + i * stride < units) batch[i].finish(params, board);
     }
   }
 }

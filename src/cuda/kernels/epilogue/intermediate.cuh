@@ -51,7 +51,7 @@ struct IntermediateGroup {
 // A quad holds all of a token's 128 columns, so nothing leaves the warp's registers.
 template <typename F>
 MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerParams& params,
-                          BlockState& /*state*/) {
+                          Relay& /*relay*/) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     float values[kHalfRows / 4];
@@ -88,15 +88,15 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
 // A token's columns are spread over all eight warps, so they meet in shared memory.
 template <typename F, int kTokens, bool kSplit>
 MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> group,
-                          const LayerParams& params, BlockState& state) {
+                          const LayerParams& params, Relay& relay) {
 #pragma unroll
   for (int first = 0; first < kTokens; first += kRelayTokens) {
     if (first >= group.tile.tokens) break;
-    sync_math_warps();  // The exchange's last contents have been read.
+    sync_math_warps();  // The relay's last contents have been read.
 #pragma unroll
     for (int i = 0; i < kRelayTokens / 2; ++i) {
       const int lower = i / 2 % 2;
-      state.exchange[fragment_column(i / 4, i % 2)][fragment_row(lower)] =
+      relay[fragment_column(i / 4, i % 2)][fragment_row(lower)] =
           group.value(lower, first / 8 + i / 4, i % 2);
     }
     sync_math_warps();  // Its new contents are complete.
@@ -105,7 +105,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
     // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
     // registers.
     if (warp_index() * (kWarpSize / kLanesPerGroup) >= kRelayTokens) continue;
-    const float* mine = &state.exchange[token][first_column_in_group(F::kRows)];
+    const float* mine = &relay[token][first_column_in_group(F::kRows)];
     const auto values =
         Packed<Element::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
     const GroupPlace place = group.place(params, first + token);
@@ -120,12 +120,12 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
 }
 
 template <typename F, typename Sums>
-MOEFUSE_INLINE void store_intermediate(Sums& sums, const LayerParams& params, BlockState& state,
+MOEFUSE_INLINE void store_intermediate(Sums& sums, const LayerParams& params, Relay& relay,
                                        const Tile& tile) {
 #pragma unroll
   for (int half = F::kHasGate ? 1 : 0; half < kHalves; ++half) {
     if (!F::kHasGate && F::first_row(tile, half) >= tile.expert_width()) break;
-    store(IntermediateGroup<F, Sums>{sums, tile, half}, params, state);
+    store(IntermediateGroup<F, Sums>{sums, tile, half}, params, relay);
   }
 }
 

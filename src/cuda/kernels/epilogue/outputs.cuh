@@ -1,8 +1,10 @@
 // What follows a down tile: each slot's 256 outputs, rounded to BF16 and left for the combine.
 //
 // They are stored in the order that the tensor cores leave them in, so that a thread writes 16
-// bytes straight from its registers. Vector `4 * strip + q` of a tile holds four pairs: pair
-// `2 * half + second` is columns `128 * half + 16 * strip + 8 * second + 2 * q` and the next.
+// bytes straight from its registers. A strip is 16 columns of each half, and vector
+// `4 * strip + j` of a panel holds these four pairs, counted from column `16 * strip`:
+//
+//   2j, 2j+1  |  8+2j, 9+2j  |  128+2j, 129+2j  |  136+2j, 137+2j
 #pragma once
 
 #include "cuda/kernels/epilogue/sums.cuh"

@@ -1,7 +1,9 @@
-// A math warp's share of a tile, in each orientation, and its side of the ring of stages.
+// A math warp's share of a tile, in each orientation, and how it passes values to the others.
 #pragma once
 
-#include "cuda/kernels/sm90/block_state.cuh"
+#include "cuda/kernels/peers/flags.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
+#include "cuda/kernels/queue/board.cuh"
 
 namespace moefuse::cuda {
 
@@ -34,55 +36,11 @@ struct WeightRowSums {
   }
 };
 
-MOEFUSE_INLINE int warpgroup_row() { return warp_index() / kWarpgroupWarps * kWarpgroupRows; }
+// Shared memory through which this many tokens' values pass from warp to warp at once. The padding
+// spreads a fragment's tokens over the banks.
+constexpr int kRelayTokens = 16;
+using Relay = float[kRelayTokens][kHalfRows + 4];
 
-class StageReader {
- public:
-  MOEFUSE_INLINE StageReader(const LayerParams& params, BlockState& state)
-      : state_(&state),
-        lane_(opaque(lane_index())),
-        row_(opaque(fragment_row(0))),
-        releases_(lane_ < cluster_blocks(params)) {}
-
-  MOEFUSE_INLINE void wait_without_wgmma() const { state_->wait_until_full(cursor_); }
-
-  MOEFUSE_INLINE void wait() const {
-    wait_without_wgmma();
-    fence_async_proxy();  // The gathered tokens were ordinary writes, and wgmma reads them next.
-  }
-
-  MOEFUSE_INLINE const Stage& operands() const { return state_->stages[cursor_.stage()]; }
-
-  // These are for FP8 tiles.
-  MOEFUSE_INLINE SharedOperand weights(int half, int first_row = 0) const {
-    return {operands().tiles[half], first_row};
-  }
-  MOEFUSE_INLINE SharedOperand tokens(int first_row = 0) const {
-    return {operands().tiles[kHalves], first_row};
-  }
-  MOEFUSE_INLINE float weight_scale(int half) const {
-    return state_->weight_scales[cursor_.stage()][half];
-  }
-  MOEFUSE_INLINE float token_scale(int token) const {
-    return state_->token_scales[cursor_.scale_vector()][token][cursor_.scale_in_vector()];
-  }
-  MOEFUSE_INLINE float row_token_scale(int lower) const { return token_scale(row_ + 8 * lower); }
-
-  // Tells each block that writes to this stage: lane r tells block r.
-  MOEFUSE_INLINE void release() const {
-    __syncwarp();
-    if (releases_) state_->stage_empty[cursor_.stage()].arrive_in_block(lane_);
-  }
-
-  MOEFUSE_INLINE void advance() { cursor_.advance(); }
-  MOEFUSE_INLINE void end_tile() { cursor_.end_tile(); }
-
- private:
-  BlockState* state_;
-  Cursor cursor_;
-  uint32_t lane_;
-  uint32_t row_;
-  bool releases_;
-};
+MOEFUSE_INLINE void sync_math_warps() { sync_threads<1, kMathThreads>(); }
 
 }  // namespace moefuse::cuda

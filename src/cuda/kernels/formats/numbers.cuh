@@ -1,7 +1,7 @@
-// Loads, stores and conversions of the number formats.
+// Loads and stores of a caller's values, in any of their dtypes.
 #pragma once
 
-#include "cuda/kernels/params/arguments.h"
+#include "cuda/kernels/ptx/convert.cuh"
 
 namespace moefuse::cuda {
 
@@ -14,77 +14,6 @@ constexpr int bytes_of(Element element) {
 // `element` is apart from the matrix so that a caller who knows it can pass a constant.
 MOEFUSE_INLINE char* address_of(const Matrix& matrix, Element element, int row, int column) {
   return static_cast<char*>(matrix.data) + (row * matrix.row_stride + column) * bytes_of(element);
-}
-
-MOEFUSE_INLINE float widen(uint16_t bits, Element element) {
-  if (element == Element::kBF16) return __uint_as_float(static_cast<uint32_t>(bits) << 16);
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-MOEFUSE_INLINE float2 widen_pair(uint32_t pair, Element element) {
-  if (element == Element::kBF16) {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
-  }
-  return {widen(pair & 0xFFFFU, element), widen(pair >> 16, element)};
-}
-
-// All narrowing rounds to nearest even, with the first value in the low bits.
-MOEFUSE_INLINE uint32_t narrow_pair(float first, float second, Element element) {
-  uint32_t pair;
-  if (element == Element::kBF16) {
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  }
-  return pair;
-}
-
-MOEFUSE_INLINE uint32_t narrow_to_fp8(float first, float second, float third, float fourth) {
-  uint32_t packed;
-  asm("{ .reg .b16 low, high;"
-      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
-      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      "  mov.b32 %0, {low, high}; }"
-      : "=r"(packed)
-      : "f"(first), "f"(second), "f"(third), "f"(fourth));
-  return packed;
-}
-
-MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
-  uint16_t codes[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(four));
-  uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes[pair]));
-  return widen_pair(halves, Element::kF16);
-}
-
-// Pairs of BF16 values. Each rounds once, and keeps subnormals.
-MOEFUSE_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
-MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t sum;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
-  return sum;
-}
-
-// For a value that is converted much later. In assembly, or the compiler repacks a narrow one as
-// soon as it can, and waits for it there.
-MOEFUSE_INLINE uint32_t load_global_bits(const char* address, Element element) {
-  uint32_t bits;
-  if (element == Element::kF32) {
-    asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(address));
-  } else if (element == Element::kE8M0) {
-    asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(address));
-  } else {
-    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(address));
-  }
-  return bits;
 }
 
 MOEFUSE_INLINE float value_of(uint32_t bits, Element element) {

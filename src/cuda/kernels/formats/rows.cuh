@@ -1,10 +1,15 @@
 // Stores activations, a group of 128 at a time, in the form that their weights need.
 //
-// A thread of the main loop takes 16 adjacent bytes of a packed weight row, which is not the order
-// in which wgmma deals out the depth. The tokens' columns are reordered to match, once, here.
+// A thread of the main loop takes 16 adjacent bytes of a packed weight row, which is not how the
+// tensor cores deal out the depth. So the tokens' columns are stored in the order of the weights:
+//
+//   place in the row   0  1   2  3   4  5   6  7   8  9  10 11 ...   read by lanes 0 1 2 3 0 1 ...
+//   kBf16ForBytes      0  1  16 17  32 33  48 49   2  3  18 19 ...
+//   kBf16ForNibbles    0  4  32 36  64 68  96 100  1  5  33 37 ...
 #pragma once
 
 #include "cuda/kernels/formats/numbers.cuh"
+#include "cuda/kernels/params/workspace.h"
 #include "cuda/kernels/ptx/warp.cuh"
 #include "math/quantize.h"
 

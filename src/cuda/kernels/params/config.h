@@ -2,12 +2,10 @@
 // and `kExperts`, ahead of the kernel's header.
 #pragma once
 
+#include "cuda/kernels/params/basics.h"
 #include "math/activation.h"
-#include "math/portable.h"
 
 namespace moefuse::cuda {
-
-enum class Element : uint8_t { kF32, kF16, kBF16, kI32, kI64, kE8M0, kE4M3, kE2M1, kInt4 };
 
 enum class ScoreKind : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 

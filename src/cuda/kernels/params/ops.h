@@ -1,7 +1,7 @@
 // The arguments of the kernels that run one of a layer's small operations on its own.
 #pragma once
 
-#include "cuda/kernels/params/arguments.h"
+#include "cuda/kernels/params/config.h"
 
 namespace moefuse::cuda {
 

@@ -1,6 +1,7 @@
 // With peers: finds the slots that every rank sends to our experts, and fetches their rows.
 #pragma once
 
+#include "cuda/kernels/peers/flags.cuh"
 #include "cuda/kernels/queue/dispatch.cuh"
 
 namespace moefuse::cuda {
@@ -9,19 +10,19 @@ namespace moefuse::cuda {
 constexpr int kCollectParts = smaller(ceil_div(kRankSlots, 4 * kLayerThreads), 16);
 
 // One block speaks for the rank. It is the first to have claimed a tile, so it is resident.
-MOEFUSE_INLINE bool is_herald(const BlockState& state) {
-  return rank_in_cluster() == 0 && state.first_position == 0;
+MOEFUSE_INLINE bool is_herald(const Board& board) {
+  return rank_in_cluster() == 0 && board.first_position == 0;
 }
 
-MOEFUSE_INLINE void collect_part(const LayerParams& params, BlockState& state, int rank, int part) {
+MOEFUSE_INLINE void collect_part(const LayerParams& params, Board& board, int rank, int part) {
   const Workspace& workspace = params.workspace;
   if (threadIdx.x == 0) {
     const bool has_arrived = wait_for_peer(params, rank, workspace.flags->arrived);
-    state.peer_tokens = has_arrived ? workspace.flags->tokens[rank] : 0;
+    board.peer_tokens = has_arrived ? workspace.flags->tokens[rank] : 0;
   }
   __syncthreads();
   const int32_t* const ids = at_peer(params, rank, workspace.ids);
-  const int slots = state.peer_tokens * kTopK;
+  const int slots = board.peer_tokens * kTopK;
   for (int slot = part * kLayerThreads + threadIdx.x; slot < slots;
        slot += kCollectParts * kLayerThreads) {
     const int expert = ids[slot] - params.peers.first_expert;
@@ -32,22 +33,22 @@ MOEFUSE_INLINE void collect_part(const LayerParams& params, BlockState& state, i
 }
 
 // For all the block's threads, once this rank's ids, weights and rows are complete.
-MOEFUSE_INLINE void collect_slots(const LayerParams& params, BlockState& state) {
+MOEFUSE_INLINE void collect_slots(const LayerParams& params, Board& board) {
   const Workspace& workspace = params.workspace;
   const int peer = threadIdx.x;
-  if (is_herald(state) && peer < kRanks) {
+  if (is_herald(board) && peer < kRanks) {
     *at_peer(params, peer, &workspace.flags->tokens[params.peers.rank]) = params.tokens;
     tell_peer(params, peer, workspace.flags->arrived);
   }
   constexpr int kItems = kRanks * kCollectParts;
   take_items(
-      workspace.collect, kItems, threadIdx.x == 0 ? claim(workspace.collect) : 0, state,
-      [&](int item) { collect_part(params, state, item / kCollectParts, item % kCollectParts); });
+      workspace.collect, kItems, threadIdx.x == 0 ? claim(workspace.collect) : 0, board,
+      [&](int item) { collect_part(params, board, item / kCollectParts, item % kCollectParts); });
   wait_for_items(workspace.collect, kItems);
-  read_counts(params, state);
-  if (!is_herald(state) || params.peers.received == nullptr) return;
+  read_counts(params, board);
+  if (!is_herald(board) || params.peers.received == nullptr) return;
   for (int expert = threadIdx.x; expert < kExperts.num_experts; expert += kLayerThreads) {
-    params.peers.received[expert] += state.expert_counts[expert];
+    params.peers.received[expert] += board.expert_counts[expert];
   }
 }
 
@@ -92,15 +93,14 @@ MOEFUSE_INLINE void fetch_row(const LayerParams& params, uint32_t slot) {
 // The math warps' work in a fetch tile. A peer's memory is not cached here, and every gate/up panel
 // reads the row. So a few blocks copy the rows, in the order of the queue, while the others already
 // multiply the first experts'.
-MOEFUSE_INLINE void fetch_rows(const LayerParams& params, const BlockState& state,
-                               const Tile& tile) {
+MOEFUSE_INLINE void fetch_rows(const LayerParams& params, const Board& board, const Tile& tile) {
   const Workspace& workspace = params.workspace;
   // Rows are numbered through all the experts, and the fetching warps take them in turn.
   int row = tile.panel * kMathWarps + warp_index();
   const int stride = tile.tokens * kMathWarps;
 #pragma unroll 1
   for (int expert = 0; expert < kExperts.num_experts; ++expert) {
-    const int count = state.expert_counts[expert];
+    const int count = board.expert_counts[expert];
     int fetched = 0;
 #pragma unroll 1
     for (; row < count; row += stride, ++fetched) {
@@ -114,17 +114,17 @@ MOEFUSE_INLINE void fetch_rows(const LayerParams& params, const BlockState& stat
 }
 
 // For the scheduler warp, once all this rank's outputs are stored. Returns when ours are too.
-MOEFUSE_INLINE void finish_with_peers(const LayerParams& params, BlockState& state) {
+MOEFUSE_INLINE void finish_with_peers(const LayerParams& params, Board& board) {
   PeerFlags& flags = *params.workspace.flags;
   __syncwarp();
   if (lane_index() < kRanks) {
-    if (is_herald(state)) tell_peer(params, lane_index(), flags.finished);
+    if (is_herald(board)) tell_peer(params, lane_index(), flags.finished);
     wait_for_peer(params, lane_index(), flags.finished);
   }
   __syncwarp();
   if (lane_index() != 0) return;
   const uint32_t missing = missing_rank(params);
-  state.has_lost_peer = missing != 0;
+  board.has_lost_peer = missing != 0;
   if (missing != 0) *params.peers.status = missing;
 }
 

@@ -4,13 +4,10 @@
 // of rank r is numbered `r * kRankSlots + slot` where it meets its expert.
 #pragma once
 
-#include "cuda/kernels/ptx/sync.cuh"
-#include "cuda/kernels/routing/choose.cuh"
+#include "cuda/kernels/queue/board.cuh"
 
 namespace moefuse::cuda {
 
-constexpr int kRanks = kExperts.peers.ranks;
-constexpr bool kHasPeers = kRanks > 0;
 constexpr int kRankSlots = larger(kExperts.peers.max_tokens, 1) * kTopK;
 static_assert(kRanks <= kWarpSize, "lane r deals with rank r");
 

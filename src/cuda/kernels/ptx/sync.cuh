@@ -1,7 +1,7 @@
 // Waiting and ordering: within a block, between blocks and between kernels.
 #pragma once
 
-#include "cuda/kernels/params/arguments.h"
+#include "cuda/kernels/params/basics.h"
 
 namespace moefuse::cuda {
 

@@ -1,7 +1,7 @@
 // Exchanges between the lanes of a warp. All 32 lanes must take part.
 #pragma once
 
-#include "cuda/kernels/params/arguments.h"
+#include "cuda/kernels/params/basics.h"
 
 namespace moefuse::cuda {
 
@@ -29,8 +29,6 @@ MOEFUSE_INLINE bool is_elected_lane() {
   return elected != 0;
 }
 
-// A tensor-core fragment gives each row to a quad of four lanes, and two adjacent columns in every
-// eight to each lane of the quad.
 MOEFUSE_INLINE int quad_index() { return lane_index() / 4; }
 MOEFUSE_INLINE int lane_in_quad() { return lane_index() % 4; }
 

@@ -4,7 +4,7 @@
 // finish without those that another stream keeps off the card.
 #pragma once
 
-#include "cuda/kernels/sm90/block_state.cuh"
+#include "cuda/kernels/queue/board.cuh"
 
 namespace moefuse::cuda {
 
@@ -13,12 +13,12 @@ MOEFUSE_INLINE int claim(const WorkCounters& counters) { return atomicAdd(counte
 
 // For all the block's threads. Returns when every item has been claimed.
 template <typename Work>
-MOEFUSE_INLINE void take_items(const WorkCounters& counters, int items, int claimed,
-                               BlockState& state, Work work) {
+MOEFUSE_INLINE void take_items(const WorkCounters& counters, int items, int claimed, Board& board,
+                               Work work) {
   while (true) {
-    if (threadIdx.x == 0) state.claimed_item = claimed;
+    if (threadIdx.x == 0) board.claimed_item = claimed;
     __syncthreads();
-    const int item = uniform(state.claimed_item);
+    const int item = uniform(board.claimed_item);
     if (item >= items) return;
     work(item);
     __syncthreads();

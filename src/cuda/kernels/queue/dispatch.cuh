@@ -13,9 +13,9 @@ MOEFUSE_INLINE void add_to_list(const Workspace& workspace, int expert, int slot
 }
 
 // For all the block's threads, once the lists are complete.
-MOEFUSE_INLINE void read_counts(const LayerParams& params, BlockState& state) {
+MOEFUSE_INLINE void read_counts(const LayerParams& params, Board& board) {
   for (int expert = threadIdx.x; expert < kExperts.num_experts; expert += kLayerThreads) {
-    state.expert_counts[expert] = params.workspace.expert_counts[expert * kCounterStride];
+    board.expert_counts[expert] = params.workspace.expert_counts[expert * kCounterStride];
   }
   __syncthreads();
 }
@@ -27,16 +27,16 @@ MOEFUSE_INLINE int mapped_id(const LayerParams& params, int id) {
   return place >= 0 && place < kExperts.num_experts ? place : kSkipped;
 }
 
-MOEFUSE_INLINE void route_token(const LayerParams& params, BlockState& state, int token) {
+MOEFUSE_INLINE void route_token(const LayerParams& params, Board& board, int token) {
   LaneChoice choice = choose(params.source, token);
   if (!is_self_routed(params) || blockIdx.x == 0) report(params.source, token, choice);
   if (lane_index() >= kTopK) return;
   choice.id = mapped_id(params, choice.id);
   const int slot = token * kTopK + lane_index();
   if (is_self_routed(params)) {
-    state.ids[slot] = choice.id;
-    state.routing_weights[slot] = choice.weight;
-    if (has_weights(choice.id)) atomicAdd(&state.expert_counts[choice.id], 1);
+    board.ids[slot] = choice.id;
+    board.routing_weights[slot] = choice.weight;
+    if (has_weights(choice.id)) atomicAdd(&board.expert_counts[choice.id], 1);
     return;
   }
   const Workspace& workspace = params.workspace;
@@ -46,26 +46,25 @@ MOEFUSE_INLINE void route_token(const LayerParams& params, BlockState& state, in
 }
 
 // The warps of all `items` take the tokens in turn.
-MOEFUSE_INLINE void route_tokens(const LayerParams& params, BlockState& state, int item,
-                                 int items) {
+MOEFUSE_INLINE void route_tokens(const LayerParams& params, Board& board, int item, int items) {
 #pragma unroll 1
   for (int token = item * kLayerWarps + warp_index(); token < params.tokens;
        token += items * kLayerWarps) {
-    route_token(params, state, token);
+    route_token(params, board, token);
   }
 }
 
-MOEFUSE_INLINE void dispatch(const LayerParams& params, BlockState& state, int claimed) {
+MOEFUSE_INLINE void dispatch(const LayerParams& params, Board& board, int claimed) {
   if (is_self_routed(params)) {
-    route_tokens(params, state, 0, 1);
+    route_tokens(params, board, 0, 1);
     __syncthreads();
   } else {
     const Workspace& workspace = params.workspace;
     const int items = smaller(ceil_div(params.tokens, kLayerWarps), gridDim.x);
-    take_items(workspace.dispatch, items, claimed, state,
-               [&](int item) { route_tokens(params, state, item, items); });
+    take_items(workspace.dispatch, items, claimed, board,
+               [&](int item) { route_tokens(params, board, item, items); });
     wait_for_items(workspace.dispatch, items);
-    if constexpr (!kHasPeers) read_counts(params, state);
+    if constexpr (!kHasPeers) read_counts(params, board);
   }
 }
 

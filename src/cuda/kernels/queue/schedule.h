@@ -6,7 +6,7 @@
 // work that a running block has already claimed.
 #pragma once
 
-#include "cuda/kernels/params/arguments.h"
+#include "cuda/kernels/params/workspace.h"
 
 namespace moefuse::cuda {
 

@@ -1,8 +1,7 @@
 // The scheduler warp: claims tiles from the queue, and tells the other blocks what has finished.
 #pragma once
 
-#include "cuda/kernels/epilogue/combine.cuh"
-#include "cuda/kernels/peers/exchange.cuh"
+#include "cuda/kernels/queue/board.cuh"
 
 namespace moefuse::cuda {
 
@@ -12,10 +11,16 @@ MOEFUSE_INLINE int claim_position(const LayerParams& params) {
   return atomicAdd(params.workspace.queue_head, 1U);
 }
 
+// How many a block has stored, and how many all blocks will.
+struct DownTiles {
+  int own;
+  int all;
+};
+
 class Scheduler {
  public:
-  MOEFUSE_INLINE Scheduler(const LayerParams& params, BlockState& state)
-      : params_(params), state_(state) {
+  MOEFUSE_INLINE Scheduler(const LayerParams& params, Board& board)
+      : params_(params), board_(board) {
     queue_ = {.routed_tiles = number_token_tiles(),
               .shared_tiles = kHasShared ? tiles_for(params.tokens) : 0,
               .routed_gate_up_panels = share_of(kRoutedGateUpPanels),
@@ -26,27 +31,27 @@ class Scheduler {
     __syncwarp();
   }
 
-  MOEFUSE_INLINE void run() {
+  MOEFUSE_INLINE DownTiles run() {
     for (uint32_t number = 0;; ++number) {
       const int position = lane_index() == 0 ? next_position(number) : 0;
       const bool has_tile = post(number, __shfl_sync(kAllLanes, position, 0));
       if (number > 0) retire(number - 1);
       if (!has_tile) break;
     }
-    start_combine();
-    leave();
+    const int all = (queue_.routed_tiles + queue_.shared_tiles) * kDownPanels;
+    return {down_tiles_, all << splits_tiles(params_)};
   }
 
  private:
   static constexpr int kListsPerLane = ceil_div(kExperts.num_experts, kWarpSize);
 
   MOEFUSE_INLINE int next_position(uint32_t number) const {
-    if (rank_in_cluster() != 0) return state_.claimed_position.receive(number);
+    if (rank_in_cluster() != 0) return board_.claimed_position.receive(number);
     // Claiming late keeps the load even, and starts tiles that share weights at the same time.
     // The partner has read its mail by then, since it too has asked for the next tile.
-    if (number > 0) state_.tile_wanted.wait(number - 1);
-    const int position = number == 0 ? state_.first_position : claim_position(params_);
-    if (params_.paired) state_.claimed_position.send(position);
+    if (number > 0) board_.tile_wanted.wait(number - 1);
+    const int position = number == 0 ? board_.first_position : claim_position(params_);
+    if (params_.paired) board_.claimed_position.send(position);
     return position;
   }
 
@@ -64,7 +69,7 @@ class Scheduler {
   MOEFUSE_INLINE int number_token_tiles() const {
     const int first = lane_index() * kListsPerLane;
     const auto tiles_of = [&](int i) {
-      return first + i < kExperts.num_experts ? tiles_for(state_.expert_counts[first + i]) : 0;
+      return first + i < kExperts.num_experts ? tiles_for(board_.expert_counts[first + i]) : 0;
     };
     int tiles = 0;
 #pragma unroll 8
@@ -73,7 +78,7 @@ class Scheduler {
 #pragma unroll 8
     for (int i = 0; i < kListsPerLane; ++i) {
       tiles += tiles_of(i);
-      if (first + i < kExperts.num_experts) state_.tiles_through[first + i] = tiles;
+      if (first + i < kExperts.num_experts) board_.tiles_through[first + i] = tiles;
     }
     return __shfl_sync(kAllLanes, tiles, kWarpSize - 1);
   }
@@ -83,7 +88,7 @@ class Scheduler {
   MOEFUSE_INLINE int count_fetch_items() const {
     int rows = 0;
     for (int expert = lane_index(); expert < kExperts.num_experts; expert += kWarpSize) {
-      rows += state_.expert_counts[expert];
+      rows += board_.expert_counts[expert];
     }
     const int items = share_of(ceil_div(__reduce_add_sync(kAllLanes, rows), kMathWarps));
     return items <= 2 * queue_.workers ? min(items, queue_.workers) : ceil_div(queue_.workers, 5);
@@ -94,7 +99,7 @@ class Scheduler {
 #pragma unroll 8
     for (int i = 0; i < kListsPerLane; ++i) {
       const int expert = i * kWarpSize + lane_index();
-      experts_before += expert < kExperts.num_experts && state_.tiles_through[expert] <= token_tile;
+      experts_before += expert < kExperts.num_experts && board_.tiles_through[expert] <= token_tile;
     }
     return __reduce_add_sync(kAllLanes, experts_before);
   }
@@ -104,7 +109,7 @@ class Scheduler {
     const bool fetches = kHasPeers && position < fetch_items_;
     const QueueItem item =
         fetches ? QueueItem{Phase::kFetch} : item_at(queue_, position - fetch_items_);
-    Tile& tile = state_.tiles[number % kTilesInFlight];
+    Tile& tile = board_.tiles[number % kTilesInFlight];
     if (lane_index() == 0) tile.phase = item.phase;
     if (fetches) {
       tile.panel = position * cluster_blocks(params_) + rank_in_cluster();
@@ -113,7 +118,7 @@ class Scheduler {
       describe(item, number == 0, tile);
       if (number == 0 && item.phase == Phase::kDown && lane_index() == 0) give_way(tile);
     }
-    state_.tile_posted[number % kTilesInFlight].arrive_as_warp();
+    board_.tile_posted[number % kTilesInFlight].arrive_as_warp();
     return item.phase != Phase::kEnd;
   }
 
@@ -123,9 +128,9 @@ class Scheduler {
     const int panels = item.phase == Phase::kDown ? kDownPanels : gate_up_panels;
     const uint32_t items_per_tile = share_of(panels);
     const int expert = is_shared ? 0 : expert_of(item.index / items_per_tile);
-    const int count = is_shared ? params_.tokens : state_.expert_counts[expert];
+    const int count = is_shared ? params_.tokens : board_.expert_counts[expert];
     const int tiles = tiles_for(count);
-    const int first_tile = is_shared ? 0 : state_.tiles_through[expert] - tiles;
+    const int first_tile = is_shared ? 0 : board_.tiles_through[expert] - tiles;
     PairShare share = {
         place_in_expert(item.index - first_tile * items_per_tile, tiles, items_per_tile),
         splits_tiles(params_)};
@@ -158,7 +163,7 @@ class Scheduler {
     tile.tokens = tokens;
     // Looking now saves the gather warps a trip to L2. Waiting here would hold up the weights, and
     // so would looking for a block's first tile, whose input is seldom ready.
-    const auto [counter, needed] = state_.input_progress(params_, tile);
+    const auto [counter, needed] = board_.input_progress(params_, tile);
     tile.input_is_ready = (item.phase == Phase::kGateUp && (!kHasPeers || is_shared)) ||
                           (!is_first && load_acquire(counter) >= needed);
   }
@@ -168,7 +173,7 @@ class Scheduler {
   // gap between the two. The count is never reached if some blocks are kept off the card.
   MOEFUSE_INLINE void give_way(const Tile& tile) const {
     const uint32_t claims = queue_.workers + fetch_items_ + gate_up_items(queue_);
-    const BlockState::Progress input = state_.input_progress(params_, tile);
+    const Board::Progress input = board_.input_progress(params_, tile);
     spin_until([&] {
       return load_acquire(params_.workspace.queue_head) >= claims ||
              load_acquire(input.counter) >= input.count;
@@ -205,7 +210,7 @@ class Scheduler {
 #pragma unroll 1
     for (int base = 0; base < num_slots; base += kWarpSize) {
       const int slot = base + lane_index();
-      const bool matches = slot < num_slots && state_.ids[slot] == expert;
+      const bool matches = slot < num_slots && board_.ids[slot] == expert;
       const uint32_t matching = __ballot_sync(kAllLanes, matches);
       const int my_row = row + __popc(matching & ((1U << lane_index()) - 1));
       if (matches && my_row >= 0 && my_row < tokens) tile.slots[my_row] = slot;
@@ -215,8 +220,8 @@ class Scheduler {
 
   // The release takes a trip to L2, which this warp makes so that the math warps need not.
   MOEFUSE_INLINE void retire(uint32_t number) {
-    state_.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
-    const Tile& tile = state_.tiles[number % kTilesInFlight];
+    board_.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
+    const Tile& tile = board_.tiles[number % kTilesInFlight];
     if (tile.is_down()) {
       down_tiles_ += tile.tokens > 0;
     } else if (tile.phase == Phase::kGateUp && tile.tokens > 0 && lane_index() == 0) {
@@ -226,42 +231,25 @@ class Scheduler {
     __syncwarp();
   }
 
-  MOEFUSE_INLINE void start_combine() const {
-    uint32_t* const finished = params_.workspace.finished_down;
-    // The herald waits even without tokens, since the next call overwrites what the peers read.
-    const bool waits = has_combine_units(params_) || (kHasPeers && is_herald(state_));
-    if (lane_index() == 0) {
-      // Releases the outputs of all this block's down tiles.
-      if constexpr (kHasPeers) fence_for_peers();
-      if (down_tiles_ > 0) add_release(finished, down_tiles_);
-      // Acquires every block's, and the barrier passes that on to the math warps.
-      const int all = (queue_.routed_tiles + queue_.shared_tiles) * kDownPanels;
-      if (waits) wait_for_count(finished, all << splits_tiles(params_));
-    }
-    if (!waits) return;
-    if constexpr (kHasPeers) finish_with_peers(params_, state_);
-    if (lane_index() == 0) state_.outputs_ready.arrive();
-  }
-
-  // The block has no more use for the counters. The last to say so zeroes them for the next call.
-  MOEFUSE_INLINE void leave() const {
-    const Workspace& workspace = params_.workspace;
-    __syncwarp();
-    // Orders every block's uses of the counters before the zeroing.
-    const uint32_t earlier = lane_index() == 0 ? add_acquire_release(workspace.blocks_left, 1) : 0;
-    __syncwarp();
-    if (__shfl_sync(kAllLanes, earlier, 0) + 1 != gridDim.x) return;
-    if (kHasPeers && lane_index() == 0) ++workspace.flags->finished_calls;
-    for (int vector = lane_index(); vector < workspace.counter_vectors; vector += kWarpSize) {
-      static_cast<uint4*>(workspace.counters)[vector] = {};
-    }
-  }
-
   const LayerParams& params_;
-  BlockState& state_;
+  Board& board_;
   QueueShape queue_;
   int fetch_items_ = 0;
   int down_tiles_ = 0;
 };
+
+// The block has no more use for the counters. The last to say so zeroes them for the next call.
+MOEFUSE_INLINE void leave(const LayerParams& params) {
+  const Workspace& workspace = params.workspace;
+  __syncwarp();
+  // Orders every block's uses of the counters before the zeroing.
+  const uint32_t earlier = lane_index() == 0 ? add_acquire_release(workspace.blocks_left, 1) : 0;
+  __syncwarp();
+  if (__shfl_sync(kAllLanes, earlier, 0) + 1 != gridDim.x) return;
+  if (kHasPeers && lane_index() == 0) ++workspace.flags->finished_calls;
+  for (int vector = lane_index(); vector < workspace.counter_vectors; vector += kWarpSize) {
+    static_cast<uint4*>(workspace.counters)[vector] = {};
+  }
+}
 
 }  // namespace moefuse::cuda

@@ -1,12 +1,13 @@
 // The unit of the experts' work, and what its bank's format makes of it. Needs `kExperts`.
 #pragma once
 
-#include "cuda/kernels/formats/numbers.cuh"
-#include "cuda/kernels/ptx/warp.cuh"
 #include "cuda/kernels/queue/schedule.h"
+#include "cuda/kernels/routing/choose.cuh"
 
 namespace moefuse::cuda {
 
+constexpr int kRanks = kExperts.peers.ranks;
+constexpr bool kHasPeers = kRanks > 0;
 constexpr bool kHasShared = kExperts.shared.width > 0;
 constexpr int kHidden = kExperts.hidden;
 constexpr int kDownPanels = ceil_div(kHidden, kPanelRows);

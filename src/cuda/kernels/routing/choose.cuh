@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/formats/numbers.cuh"
+#include "cuda/kernels/params/arguments.h"
 #include "cuda/kernels/ptx/warp.cuh"
 #include "math/scores.h"
 

@@ -5,7 +5,8 @@
 // to further runs, whose sums then lie along its diagonal.
 #pragma once
 
-#include "cuda/kernels/sm90/block_state.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
+#include "cuda/kernels/routing/choose.cuh"
 
 namespace moefuse::cuda {
 
@@ -64,7 +65,8 @@ MOEFUSE_INLINE void store_logit(const LayerParams& params, int token, int expert
   (params.workspace.logits + token * kNumExperts)[expert] = sum;
 }
 
-template <LogitsMethod kMethod>
+// `Memory` is the type of the shared memory that it may use.
+template <LogitsMethod kMethod, typename Memory>
 class MmaLogits {
  public:
   MOEFUSE_INLINE MmaLogits(const LayerParams& params, int tile) : params_(params) {
@@ -76,8 +78,8 @@ class MmaLogits {
     last_expert_ = min(first_expert_ + params.logits_tile_experts, kNumExperts) - 1;
   }
 
-  MOEFUSE_INLINE void compute(BlockState& state) const {
-    auto* const staged = reinterpret_cast<StagedRows*>(state.stages);
+  MOEFUSE_INLINE void compute(Memory& memory) const {
+    auto* const staged = reinterpret_cast<StagedRows*>(&memory);
     auto* const run_sums = reinterpret_cast<RunSums*>(staged + kStagingWarps);
     float logits[kLogitsPerThread] = {};
 #pragma unroll 1
@@ -117,9 +119,8 @@ class MmaLogits {
   static constexpr int kStagingWarps = kIsStaged ? kLayerWarps : 0;
   // The two octets of tokens, and the one of experts. The padding spreads the rows over the banks.
   using StagedRows = uint16_t[3][8][kLogitsRun + kMmaDepth];
-  static constexpr int kRunsAtOnce =
-      (sizeof(BlockState::stages) - kStagingWarps * sizeof(StagedRows)) / sizeof(RunSums) /
-      kMostRunsInWarp * kMostRunsInWarp;
+  static constexpr int kRunsAtOnce = (sizeof(Memory) - kStagingWarps * sizeof(StagedRows)) /
+                                     sizeof(RunSums) / kMostRunsInWarp * kMostRunsInWarp;
   static constexpr int kLogitsPerThread = ceil_div(kTokens * kTileExperts, kLayerThreads);
   static constexpr int kTokenOctets = kTokens / 8;
   static constexpr int kExpertOctets = kTileExperts / kMmaExperts;

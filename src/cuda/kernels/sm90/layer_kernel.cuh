@@ -2,12 +2,7 @@
 // each multiprocessor. docs/kernel.md is its map. Needs `kInput`, `kRouting` and `kExperts`.
 #pragma once
 
-#include "cuda/kernels/epilogue/adjust.cuh"
-#include "cuda/kernels/epilogue/combine.cuh"
-#include "cuda/kernels/epilogue/intermediate.cuh"
-#include "cuda/kernels/epilogue/outputs.cuh"
-#include "cuda/kernels/peers/exchange.cuh"
-#include "cuda/kernels/queue/scheduler.cuh"
+#include "cuda/kernels/sm90/logits.cuh"
 #include "cuda/kernels/sm90/multiply_bf16.cuh"
 #include "cuda/kernels/sm90/multiply_fp8.cuh"
 #include "cuda/kernels/sm90/weights.cuh"
@@ -21,6 +16,15 @@ constexpr int kFeederRegisters = 56;
 static_assert(kMathThreads * kMathRegisters + (kLayerThreads - kMathThreads) * kFeederRegisters <=
               64 * 1024);
 
+struct BlockState {
+  // The router GEMM borrows its stages before the first tile.
+  Ring ring;
+  alignas(16) Relay relay;
+  Board board;
+  LogitsBarriers logits;
+};
+static_assert(sizeof(BlockState) <= kLayerSharedBytes);
+
 template <typename F, typename Sums>
 MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state,
                                     StageReader& reader, const Tile& tile) {
@@ -32,12 +36,7 @@ MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state
     multiply_bf16<F>(sums, params, reader, tile, steps);
   }
   reader.end_tile();
-  adjust<F>(sums, params, state, tile);
-  if (tile.is_down()) {
-    store_outputs(sums, params, tile);
-  } else {
-    store_intermediate<F>(sums, params, state, tile);
-  }
+  finish_tile<F>(sums, params, state.board, state.relay, tile);
 }
 
 // In the narrowest shape that holds its tokens.
@@ -66,24 +65,14 @@ MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, S
   compute_tile_as<F, WeightRowSums<kMaxNarrowTokens>>(params, state, reader, tile);
 }
 
-MOEFUSE_INLINE void compute_tiles(const LayerParams& params, BlockState& state) {
-  StageReader reader(params, state);
-  for (uint32_t number = 0;; ++number) {
-    const Tile& tile = state.wait_for_tile(number);
-    if (uniform(tile.phase == Phase::kEnd)) return;
-    if (kHasPeers && uniform(tile.phase == Phase::kFetch)) {
-      fetch_rows(params, state, tile);
-    } else {
-      with_format(tile, [&]<typename F>(F) { compute_tile<F>(params, state, reader, tile); });
-    }
-    // Hands this warp's stores to the scheduler, which releases them to the other blocks.
-    state.tile_stored[number % kTilesInFlight].arrive_as_warp();
-  }
-}
-
-// All that can be done while the earlier kernels are still running.
 MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
-  if (threadIdx.x == 0) state.init_barriers(params);
+  if (threadIdx.x == 0) {
+    state.logits.init(params);
+    // The lane that asks for the boxes, and those that bring a scale for each half.
+    state.ring.init_barriers(params, 1 + kHalves);
+    state.board.init_barriers(params);
+    fence_async_proxy();  // The barriers exist before the first box lands on them.
+  }
   if (threadIdx.x == kWeightWarp * kWarpSize) {
     if (is_on_wgmma(params.logits_method)) {
       prefetch_map(params.router_input_map);
@@ -95,32 +84,7 @@ MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
       for (const MatrixWeights& matrix : bank.matrices) prefetch_map(matrix.map);
     }
   }
-  prefetch_router(params);
-  prefetch_expert_map(params);
-  for (int e = threadIdx.x; e < kExperts.num_experts; e += kLayerThreads) {
-    state.expert_counts[e] = 0;
-  }
-  __syncthreads();
-  if (params.paired) sync_cluster();
-}
-
-// The phases that come before the tiles, in which all warps are alike.
-MOEFUSE_INLINE void route(const LayerParams& params, BlockState& state) {
-  const Workspace& workspace = params.workspace;
-  // The first claims of all three phases make one trip to L2 between them.
-  const int prepare_item = threadIdx.x == 0 ? claim(workspace.prepare) : 0;
-  const int dispatch_item =
-      threadIdx.x == 0 && !is_self_routed(params) ? claim(workspace.dispatch) : 0;
-  if (threadIdx.x == kSchedulerWarp * kWarpSize && rank_in_cluster() == 0) {
-    state.first_position = claim_position(params);
-  }
-  prepare(params, state, prepare_item);
-  if (params.warm_steps > 0 && threadIdx.x == kWeightWarp * kWarpSize) {
-    prefetch_first_experts(params, state);
-  }
-  wait_for_items(workspace.prepare, prepare_items(params));
-  dispatch(params, state, dispatch_item);
-  if constexpr (kHasPeers) collect_slots(params, state);
+  set_up(params, state.board);
 }
 
 extern "C" __global__ void __launch_bounds__(kLayerThreads, 1)
@@ -132,22 +96,28 @@ extern "C" __global__ void __launch_bounds__(kLayerThreads, 1)
   if constexpr (!kHasPeers) let_next_kernel_start();
   set_up(params, state);
   wait_for_earlier_kernels();
-  route(params, state);
+  uint32_t earlier = 0;
+  route(
+      params, state.board,
+      [&](int tile) { compute_logits(params, state.ring.stages, state.logits, tile, earlier++); },
+      [&] { prefetch_first_experts(params, state.board); });
 
   // No thread may return before this branch, or ptxas holds every role to the same 168 registers.
   const int warp = warp_index();
   if (warp < kMathWarps) {
     grow_registers_to<kMathRegisters>();
-    compute_tiles(params, state);
-    combine(params, state);
+    StageReader reader(params, state.ring);
+    compute_and_combine(params, state.board, [&]<typename F>(F, const Tile& tile) {
+      compute_tile<F>(params, state, reader, tile);
+    });
   } else {
     shrink_registers_to<kFeederRegisters>();
     if (warp == kSchedulerWarp) {
-      Scheduler(params, state).run();
+      schedule(params, state.board);
     } else if (warp == kWeightWarp) {
-      load_weights(params, state);
+      load_weights(params, state.board, state.ring);
     } else {
-      gather_tokens(params, state);
+      gather_tokens(params, state.board, state.ring);
     }
   }
 }

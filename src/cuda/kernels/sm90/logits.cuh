@@ -1,18 +1,36 @@
-// The router GEMM for many BF16 tokens. The weight warp loads, and one or two warpgroups multiply.
+// The router GEMM on Hopper.
 #pragma once
 
+#include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
 #include "cuda/kernels/routing/mma_logits.cuh"
 
 namespace moefuse::cuda {
 
-template <LogitsMethod kMethod>
+struct LogitsBarriers {
+  static constexpr int kMostStages = 8;
+
+  MOEFUSE_INLINE void init(const LayerParams& params) {
+    if (!is_on_wgmma(params.logits_method)) return;
+    const int warps = tile_of(params.logits_method).tokens / kWarpRows;
+    for (Barrier& barrier : full) barrier.init(1);
+    for (Barrier& barrier : empty) barrier.init(warps);
+  }
+
+  Barrier full[kMostStages];
+  Barrier empty[kMostStages];
+};
+
+// For many BF16 tokens. The weight warp loads, and one or two warpgroups multiply.
+template <LogitsMethod kMethod, typename Memory>
 class WgmmaLogits {
  public:
   // The ring's barriers keep their phases from the `earlier` tiles of this block.
-  MOEFUSE_INLINE WgmmaLogits(const LayerParams& params, BlockState& state, int tile,
-                             uint32_t earlier)
+  MOEFUSE_INLINE WgmmaLogits(const LayerParams& params, Memory& memory, LogitsBarriers& barriers,
+                             int tile, uint32_t earlier)
       : params_(params),
-        state_(state),
+        memory_(memory),
+        barriers_(barriers),
         first_token_(tile / kExpertTiles * kTokens),
         first_expert_(tile % kExpertTiles * kTileExperts),
         first_step_(earlier * kGroups) {}
@@ -32,27 +50,27 @@ class WgmmaLogits {
   static constexpr int kExpertTiles = ceil_div(kNumExperts, kTileExperts);
   static constexpr int kGroups = ceil_div(kInput.router_width, kGroupValues);
   static constexpr int kGroupsPerRun = kLogitsRun / kGroupValues;
-  // A stage is one group of 128 values deep, which in BF16 takes two tiles.
+  // A stage is one group of 128 values deep, which in BF16 takes two rows of 128 bytes.
   static constexpr int kParts = 2;
 
   struct Operands {
     SwizzledRows<kTokens> inputs[kParts];
     SwizzledRows<kTileExperts> weights[kParts];
   };
-  static constexpr uint32_t kRing = sizeof(BlockState::stages) / sizeof(Operands);
-  static_assert(kRing <= kMaxLogitsStages);
+  static constexpr uint32_t kRing = sizeof(Memory) / sizeof(Operands);
+  static_assert(kRing <= LogitsBarriers::kMostStages);
 
   MOEFUSE_INLINE const Operands& operands(uint32_t step) const {
-    return reinterpret_cast<const Operands*>(state_.stages)[step % kRing];
+    return reinterpret_cast<const Operands*>(&memory_)[step % kRing];
   }
 
   MOEFUSE_INLINE void load() const {
 #pragma unroll 1
     for (int group = 0; group < kGroups; ++group) {
       const uint32_t step = first_step_ + group;
-      state_.logits_empty[step % kRing].wait(step / kRing - 1);
+      barriers_.empty[step % kRing].wait(step / kRing - 1);
       if (!is_elected_lane()) continue;
-      Barrier& full = state_.logits_full[step % kRing];
+      Barrier& full = barriers_.full[step % kRing];
       full.arrive_expecting(sizeof(Operands));
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
@@ -71,7 +89,7 @@ class WgmmaLogits {
 #pragma unroll 1
     for (int group = 0; group < kGroups; ++group) {
       const uint32_t step = first_step_ + group;
-      state_.logits_full[step % kRing].wait(step / kRing);
+      barriers_.full[step % kRing].wait(step / kRing);
       begin_products();
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
@@ -86,7 +104,7 @@ class WgmmaLogits {
       commit_products();
       wait_for_products();
       run.pin();
-      state_.logits_empty[step % kRing].arrive_as_warp();
+      barriers_.empty[step % kRing].arrive_as_warp();
       if ((group + 1) % kGroupsPerRun == 0 || group + 1 == kGroups) {
 #pragma unroll
         for (int i = 0; i < kTileExperts / 2; ++i) logits.values[i] += run.values[i];
@@ -107,10 +125,27 @@ class WgmmaLogits {
   }
 
   const LayerParams& params_;
-  BlockState& state_;
+  Memory& memory_;
+  LogitsBarriers& barriers_;
   int first_token_;
   int first_expert_;
   uint32_t first_step_;
 };
+
+// For all the block's threads. `earlier` counts the tiles that this block has computed.
+template <typename Memory>
+MOEFUSE_INLINE void compute_logits(const LayerParams& params, Memory& memory,
+                                   LogitsBarriers& barriers, int tile, uint32_t earlier) {
+  using enum LogitsMethod;
+  if (params.logits_method == kSmallMma) {
+    MmaLogits<kSmallMma, Memory>(params, tile).compute(memory);
+  } else if constexpr (!kInput.suits_wgmma()) {
+    MmaLogits<kLargeMma, Memory>(params, tile).compute(memory);
+  } else if (params.logits_method == kSmallWgmma) {
+    WgmmaLogits<kSmallWgmma, Memory>(params, memory, barriers, tile, earlier).compute();
+  } else {
+    WgmmaLogits<kLargeWgmma, Memory>(params, memory, barriers, tile, earlier).compute();
+  }
+}
 
 }  // namespace moefuse::cuda

@@ -6,6 +6,8 @@
 #pragma once
 
 #include "cuda/kernels/epilogue/sums.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
+#include "cuda/kernels/tiles/stages.cuh"
 
 namespace moefuse::cuda {
 
@@ -27,10 +29,10 @@ MOEFUSE_INLINE void multiply_fp8(TokenRowSums& sums, StageReader& reader, int st
   for (; steps > 0; --steps) {
     const StageReader stage = reader;
     reader.advance();
-    const SharedOperand tokens = stage.tokens(first_token);
+    const SharedOperand tokens(stage.current().tokens, first_token);
     Fragment<kHalfRows> product;
 
-    start_fp8_step(product, tokens, stage.weights(0));
+    start_fp8_step(product, tokens, stage.current().weights[0]);
     const float token_scales[2] = {stage.row_token_scale(0), stage.row_token_scale(1)};
     const float weight_scales[kHalves] = {stage.weight_scale(0), stage.weight_scale(1)};
     const auto add_half = [&](int half) {
@@ -40,7 +42,7 @@ MOEFUSE_INLINE void multiply_fp8(TokenRowSums& sums, StageReader& reader, int st
     wait_for_products();
     add_half(0);
 
-    start_fp8_step(product, tokens, stage.weights(1));
+    start_fp8_step(product, tokens, stage.current().weights[1]);
     if (steps > 1) reader.wait();
     wait_for_products();
     stage.release();
@@ -58,7 +60,8 @@ MOEFUSE_INLINE void multiply_fp8(WeightRowSums<kTokens>& sums, StageReader& stag
     float weight_scales[kHalves];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      start_fp8_step(products[half], stage.weights(half, first_row), stage.tokens());
+      start_fp8_step(products[half], {stage.current().weights[half], first_row},
+                     stage.current().tokens);
       weight_scales[half] = stage.weight_scale(half);
     }
     float token_scales[kTokens / 8][2];

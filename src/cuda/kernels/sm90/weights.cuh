@@ -2,7 +2,8 @@
 // weights stream in while its tokens are still being computed.
 #pragma once
 
-#include "cuda/kernels/sm90/block_state.cuh"
+#include "cuda/kernels/ptx/tma.cuh"
+#include "cuda/kernels/tiles/operands.cuh"
 
 namespace moefuse::cuda {
 
@@ -71,23 +72,8 @@ class StepScales {
   bool comes_later_;
 };
 
-// The math warps load the scales of packed weights themselves, and find them in L2.
 template <typename F>
-MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile) {
-  const int last = ((tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift) *
-                   bytes_of(F::scale_element(tile));
-#pragma unroll 1
-  for (int row = lane_index(); row < kPanelRows; row += kWarpSize) {
-    const char* scales = F::scales(params, tile, row / kHalfRows, row % kHalfRows);
-#pragma unroll 1
-    for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes) {
-      prefetch_line(scales + min(byte, last));
-    }
-  }
-}
-
-template <typename F>
-MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, const Tile& tile,
+MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& ring, const Tile& tile,
                               int lane, Cursor& cursor) {
   const bool shares = tile.shares_weights;
   const HalfLoader<F> first(params, tile, shares ? rank_in_cluster() : 0);
@@ -104,15 +90,15 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, cons
 
 #pragma unroll 1
   for (int step = 0; step < steps; step += per_stage, cursor.advance()) {
-    if (step < trailing_steps) state.wait_until_full(cursor.earlier_by(kTrailingStages));
-    state.wait_until_empty(cursor);
-    Barrier& full = state.stage_full[cursor.stage()];
+    if (step < trailing_steps) ring.wait_until_full(cursor.earlier_by(kTrailingStages));
+    ring.wait_until_empty(cursor);
+    Barrier& full = ring.full[cursor.stage()];
     if (is_elected_lane()) {
       const int count = steps_in_stage<F>(steps - step, per_stage);
       full.arrive_expecting(count * kHalves * F::kHalfBytes);
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        const uint32_t halves = shared_address(&state.stages[cursor.stage()].tiles[i]);
+        const uint32_t halves = shared_address(&ring.stages[cursor.stage()].weights[i]);
         const auto load = [&](uint32_t offset, const TensorMapBytes& map, BoxOrigin origin) {
           if (shares) return load_box_for_pair(halves + offset, map, origin, full, policy);
           load_box(halves + offset, map, origin, full, policy);
@@ -120,19 +106,19 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, BlockState& state, cons
         first.for_each_box(step + i, load);
         if (!shares) second.for_each_box(step + i, load);
       }
-      if (step == claiming_step) state.tile_wanted.arrive_in_block(0);
+      if (step == claiming_step) board.tile_wanted.arrive_in_block(0);
     }
     if (F::kIsPacked && step == 0) prefetch_scales<F>(params, tile);
     __syncwarp();  // No lane reads the tile after the arrivals that let it be reused.
-    if (lane < kHalves) scales.load(step, state.weight_scales[cursor.stage()][lane], full);
+    if (lane < kHalves) scales.load(step, ring.weight_scales[cursor.stage()][lane], full);
   }
 }
 
 // Steps of a routed gate/up tile, into L2. For one thread, before the block's first tile is loaded.
-MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, BlockState& state, int expert,
-                                   int first, int count) {
+MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, Board& board, int expert, int first,
+                                   int count) {
   if (!has_weights(expert)) return;
-  Tile& guess = state.tiles[1];
+  Tile& guess = board.tiles[1];
   guess.phase = Phase::kGateUp;
   guess.in_shared_bank = false;
   guess.expert = expert;
@@ -148,37 +134,39 @@ MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, BlockState& state,
 
 // Keeps the memory busy while many tokens are being routed. The guess is that every expert has one
 // token tile, so that the queue starts with the first experts' gate/up panels.
-MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, BlockState& state) {
-  prefetch_steps(params, state, blockIdx.x / kRoutedGateUpPanels, 0, params.warm_steps);
+MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, Board& board) {
+  if (params.warm_steps == 0 || threadIdx.x != kWeightWarp * kWarpSize) return;
+  prefetch_steps(params, board, blockIdx.x / kRoutedGateUpPanels, 0, params.warm_steps);
 }
 
 // With few tokens, starts the memory while the scheduler works out the first tile. Any block may
 // fetch any slot's weights, and those that are left over take later steps.
-MOEFUSE_INLINE void prefetch_chosen_experts(const LayerParams& params, BlockState& state) {
+MOEFUSE_INLINE void prefetch_chosen_experts(const LayerParams& params, Board& board) {
   const int slots = params.tokens * kTopK;
   const int index = blockIdx.x / kRoutedGateUpPanels;
-  if (slots > 0) prefetch_steps(params, state, state.ids[index % slots], index / slots, 1);
+  if (slots > 0) prefetch_steps(params, board, board.ids[index % slots], index / slots, 1);
 }
 
-MOEFUSE_INLINE void load_weights(const LayerParams& params, BlockState& state) {
-  if (is_self_routed(params) && is_elected_lane()) prefetch_chosen_experts(params, state);
+MOEFUSE_INLINE void load_weights(const LayerParams& params, Board& board, Ring& ring) {
+  if (is_self_routed(params) && is_elected_lane()) prefetch_chosen_experts(params, board);
   const int lane = opaque(lane_index());
   Cursor cursor;
   for (uint32_t number = 0;; ++number) {
-    const Tile& tile = state.wait_for_tile(number);
+    const Tile& tile = board.wait_for_tile(number);
     if (tile.phase == Phase::kEnd) break;
     if (kHasPeers && tile.phase == Phase::kFetch) {
       // A tile that was claimed now would hold up other blocks for as long as the fetching lasts.
       // Fetch tiles are a block's first, so the phase of `fetch_seen` is the tile's number.
-      state.fetch_seen.wait(number);
-      state.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
-      if (is_elected_lane()) state.tile_wanted.arrive_in_block(0);
+      board.fetch_seen.wait(number);
+      board.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
+      if (is_elected_lane()) board.tile_wanted.arrive_in_block(0);
       continue;
     }
-    with_format(tile, [&]<typename F>(F) { load_tile<F>(params, state, tile, lane, cursor); });
+    with_format(tile,
+                [&]<typename F>(F) { load_tile<F>(params, board, ring, tile, lane, cursor); });
   }
   // Keeps the block alive until its partner has made its last arrival here.
-  for (int i = 0; i < kStages; ++i, cursor.advance()) state.wait_until_empty(cursor);
+  for (int i = 0; i < kStages; ++i, cursor.advance()) ring.wait_until_empty(cursor);
 }
 
 }  // namespace moefuse::cuda

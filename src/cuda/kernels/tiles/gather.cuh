@@ -1,7 +1,7 @@
 // The two warps that fill the stages with tokens. Hopper's tensor memory accelerator cannot gather.
 #pragma once
 
-#include "cuda/kernels/sm90/block_state.cuh"
+#include "cuda/kernels/tiles/stages.cuh"
 
 namespace moefuse::cuda {
 
@@ -9,8 +9,8 @@ namespace moefuse::cuda {
 template <typename F>
 class TokenGather {
  public:
-  MOEFUSE_INLINE TokenGather(const LayerParams& params, BlockState& state, const Tile& tile)
-      : state_(state),
+  MOEFUSE_INLINE TokenGather(const LayerParams& params, Ring& ring, const Tile& tile)
+      : ring_(ring),
         tile_(tile),
         tokens_(tile.tokens),
         scale_pitch_(scale_pitch(tile.depth())),
@@ -23,7 +23,7 @@ class TokenGather {
     values_ = source.values + vector * sizeof(uint4);
     scales_ = source.scales;
     // If these were worked out in every step, it would outlast its 1024 cycles of products.
-    destination_ = opaque(shared_address(&state.stages[0].tiles[0].vector(row, vector)));
+    destination_ = opaque(shared_address(&ring.stages[0].weights[0].vector(row, vector)));
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       offsets_[round] = opaque(tile.input_rows[round * kRowsPerRound + row] * pitch);
@@ -60,13 +60,13 @@ class TokenGather {
     for (int first = 0; first < kTileTokens; first += kGatherThreads) {
       const int row = first + thread();
       if (row >= tokens_) break;
-      copy_vector_async(shared_address(state_.token_scales[cursor.scale_vector()][row]),
+      copy_vector_async(shared_address(ring_.token_scales[cursor.scale_vector()][row]),
                         scales_ + tile_.input_rows[row] * scale_pitch_);
     }
     scales_ += kScalesPerVector;
   }
 
-  BlockState& state_;
+  Ring& ring_;
   const Tile& tile_;
   int tokens_;
   uint32_t scale_pitch_;
@@ -77,30 +77,30 @@ class TokenGather {
   uint32_t offsets_[kRounds];
 };
 
-MOEFUSE_INLINE void gather_tokens(const LayerParams& params, BlockState& state) {
+MOEFUSE_INLINE void gather_tokens(const LayerParams& params, Board& board, Ring& ring) {
   Cursor cursor;
   for (uint32_t number = 0;; ++number) {
-    const Tile& tile = state.wait_for_tile(number);
+    const Tile& tile = board.wait_for_tile(number);
     if (tile.phase == Phase::kEnd) break;
     if (kHasPeers && tile.phase == Phase::kFetch) {
-      state.fetch_seen.arrive_as_warp();
+      board.fetch_seen.arrive_as_warp();
       continue;
     }
     if (!tile.input_is_ready) {
       // Acquires the rows that other blocks wrote.
-      const auto [counter, count] = state.input_progress(params, tile);
+      const auto [counter, count] = board.input_progress(params, tile);
       wait_for_count(counter, count);
     }
 
     with_format(tile, [&]<typename F>(F) {
-      TokenGather<F> gather(params, state, tile);
+      TokenGather<F> gather(params, ring, tile);
       const int per_stage = F::steps_per_stage(tile);
 #pragma unroll 1
       for (int steps = F::steps(tile); steps > 0; steps -= per_stage, cursor.advance()) {
-        state.wait_until_empty(cursor);
+        ring.wait_until_empty(cursor);
 #pragma unroll 1
         for (int i = 0; i < steps_in_stage<F>(steps, per_stage); ++i) gather.copy_step(cursor, i);
-        state.stage_full[cursor.stage()].arrive_after_copies();
+        ring.full[cursor.stage()].arrive_after_copies();
       }
     });
     cursor.end_tile();

@@ -1,11 +1,13 @@
-// From stored weights to wgmma's BF16 register operand. A new format is one more operands.
+// From a stage's weights to the tensor cores' BF16 register operands.
 //
-// A decoder is made for a tile. `prepare` is called before each stage has arrived. Each of the
-// stage's steps then calls `load`, and `decode` for each 32 of its depth. The sums of a tile are
+// Each class is made for a tile. `prepare` is called before each stage has arrived. Each of the
+// stage's steps then calls `load`, and `decode` for each slice of its depth. The sums of a tile are
 // multiplied by `kGain` in the end.
 #pragma once
 
-#include "cuda/kernels/epilogue/sums.cuh"
+#include "cuda/kernels/formats/eight_bit.cuh"
+#include "cuda/kernels/formats/four_bit.cuh"
+#include "cuda/kernels/tiles/stages.cuh"
 
 namespace moefuse::cuda {
 
@@ -47,15 +49,15 @@ class PlainOperands {
     const uint32_t lane = lane_index();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const SwizzledRows<kHalfRows>& tile = stage.tiles[half];
+      const SwizzledRows<kHalfRows>& rows = stage.weights[half];
       if (layout_ == WeightLayout::kRows) {
         halves[half] = load_operand(
-            shared_address(&tile.vector(warp * 16 + lane % 16, 2 * product + lane / 16)));
+            shared_address(&rows.vector(warp * 16 + lane % 16, 2 * product + lane / 16)));
       } else {
         // A half is two boxes, each with a row for every depth and the columns of four warps.
         const uint32_t depth = 16 * product + lane / 16 * 8 + lane % 8;
         halves[half] = load_transposed_operand(shared_address(
-            &tile.vector(warp / 4 * kColumnBoxSide + depth, warp % 4 * 2 + lane / 8 % 2)));
+            &rows.vector(warp / 4 * kColumnBoxSide + depth, warp % 4 * 2 + lane / 8 % 2)));
       }
     }
   }
@@ -70,7 +72,7 @@ class PlainOperands {
       const auto both = [&](int odd) {
         const uint32_t depth = 16 * product + fragment_column(word / 2, odd);
         const uint4& vector =
-            stage.tiles[warp / 4].vector(warp / 2 % 2 * kColumnBoxSide + depth, column / 4);
+            stage.weights[warp / 4].vector(warp / 2 % 2 * kColumnBoxSide + depth, column / 4);
         return reinterpret_cast<const uint32_t*>(&vector)[column % 4];
       };
       halves[0].words[word] = __byte_perm(both(0), both(1), 0x5410);
@@ -93,83 +95,18 @@ class PlainOperands {
   WeightLayout layout_;
 };
 
-// One row's 16 bytes of a step, which share a scale. `pair(i)` is its pair number i as BF16, in the
-// order that rows.cuh gives to the tokens, and is rounded once.
-template <typename F>
-class Codes {
- public:
-  // An e2m1 code is read as its value times 2^-126. The scale can make up for only a part of that
-  // without overflowing, and the sums get the rest.
-  static constexpr float kGain = F::kWeights == Element::kE2M1 ? 0x1p32F : 1.0F;
-
-  MOEFUSE_INLINE void set_scale(uint32_t bits, Element element) {
-    constexpr uint32_t kShift = F::kWeights == Element::kE2M1 ? 94 : 0;
-    if (kShift > 0 && element == Element::kE8M0) {
-      // From 2^34 on, and for NaN, it is infinity.
-      high_ = min(bits, 255 - kShift) * 0x00800080U + kShift * 0x00800080U;
-      low_ = 0;
-      return;
-    }
-    scale_ = value_of(bits, element) * __uint_as_float((127 + kShift) << 23);
-    high_ = twice(scale_);
-    low_ = twice(scale_ - widen_pair(high_, Element::kBF16).x);
-  }
-
-  MOEFUSE_INLINE void set_vector(uint4 vector) {
-    vector_ = {{vector.x, vector.y, vector.z, vector.w}};
-  }
-
-  MOEFUSE_INLINE uint32_t pair(int i) const {
-    if constexpr (F::kWeights == Element::kE4M3) {
-      const float2 values = widen_fp8_pair(vector_.words[i / 2], i % 2);
-      return narrow_pair(values.x * scale_, values.y * scale_, Element::kBF16);
-    }
-    const uint32_t word = vector_.words[i / 4];
-    const uint32_t values =
-        F::kWeights == Element::kE2M1 ? e2m1_pair(word, i % 4) : int4_pair(word, i % 4);
-    if constexpr (!kHasLongScale) return multiply_pairs(values, high_);
-    return multiply_add_pairs(values, high_, multiply_pairs(values, low_));
-  }
-
- private:
-  static constexpr bool is_long(Element scale) {
-    return scale == Element::kF32 || scale == Element::kF16;
-  }
-  // A scale with more bits than BF16 is applied as the sum of two.
-  static constexpr bool kHasLongScale =
-      is_long(F::kKind.gate_up.scale) || is_long(F::kKind.down.scale);
-
-  static MOEFUSE_INLINE uint32_t twice(float value) {
-    return narrow_pair(value, value, Element::kBF16);
-  }
-
-  // Nibbles i and i + 4. The product copies each to BF16's sign bit and to the foot of its
-  // exponent.
-  static MOEFUSE_INLINE uint32_t e2m1_pair(uint32_t word, int i) {
-    const uint32_t nibbles = word >> 8 * (i / 2) & 0x000F000FU << 4 * (i % 2);
-    return nibbles * (0x1040U >> 4 * (i % 2)) & 0x81C081C0U;
-  }
-
-  // As the last bits of 128, a nibble reads as 128 more than itself.
-  static MOEFUSE_INLINE uint32_t int4_pair(uint32_t word, int i) {
-    constexpr uint32_t k128 = 0x43004300U;
-    constexpr uint32_t kOne = 0x3F803F80U;
-    constexpr uint32_t kMinus136 = 0xC308C308U;
-    return multiply_add_pairs((word >> 4 * i & 0x000F000FU) | k128, kOne, kMinus136);
-  }
-
-  Packed<Element::kI32, 4> vector_;
-  float scale_;
-  uint32_t high_;
-  uint32_t low_;
-};
-
-// FP8 and 4-bit weights. A thread has four rows, and loads their scales a stage ahead. In a split
+// Quantised weights. A thread has four rows, and loads their scales a stage ahead. In a split
 // tile it has one row of each half, and they make a single operand. `kMostSteps` is for a stage.
 template <typename F, bool kSplit, int kMostSteps>
 class PackedOperands {
+  static constexpr bool is_long(Element scale) {
+    return scale == Element::kF32 || scale == Element::kF16;
+  }
+  using RowDecoder =
+      Decoder<F::kWeights, is_long(F::kKind.gate_up.scale) || is_long(F::kKind.down.scale)>;
+
  public:
-  static constexpr float kGain = Codes<F>::kGain;
+  static constexpr float kGain = RowDecoder::kGain;
 
   MOEFUSE_INLINE PackedOperands(const LayerParams& params, const Tile& tile)
       : element_(F::scale_element(tile)),
@@ -198,15 +135,14 @@ class PackedOperands {
   MOEFUSE_INLINE void load(const Stage& stage, int step_in_stage) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      codes_[i].set_scale(
+      decoders_[i].set_scale(
           step_in_stage == 0 ? stage_scales_[0][i] : stage_scales_[kMostSteps - 1][i], element_);
     }
     // These rows are 64 bytes and not swizzled, so a warp reads eight of them as one run.
-    const auto* vectors =
-        reinterpret_cast<const uint4*>(&stage.tiles[step_in_stage]) + lane_in_quad();
+    const auto* rows =
+        reinterpret_cast<const Codes*>(&stage.weights[step_in_stage]) + lane_in_quad();
 #pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      codes_[i].set_vector(vectors[4 * (half_of(i) * kHalfRows + row_of(i))]);
+    for (int i = 0; i < kRows; ++i) codes_[i] = rows[4 * (half_of(i) * kHalfRows + row_of(i))];
   }
 
   MOEFUSE_INLINE Slice decode(const Stage& /*stage*/, int index) const {
@@ -216,7 +152,7 @@ class PackedOperands {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         slice.halves[i / 2][pair / 2].words[2 * (pair % 2) + i % 2] =
-            codes_[i].pair(4 * index + pair);
+            decoders_[i].pair(codes_[i], 4 * index + pair);
       }
     }
     return slice;
@@ -250,7 +186,23 @@ class PackedOperands {
   const char* scales_[kRows];
   uint32_t stage_scales_[kMostSteps][kRows];
   uint32_t next_scales_[kMostSteps][kRows];
-  Codes<F> codes_[kRows];
+  RowDecoder decoders_[kRows];
+  Codes codes_[kRows];
 };
+
+// For the weight warp, so that `PackedOperands` finds a tile's scales in L2.
+template <typename F>
+MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile) {
+  const int last = ((tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift) *
+                   bytes_of(F::scale_element(tile));
+#pragma unroll 1
+  for (int row = lane_index(); row < kPanelRows; row += kWarpSize) {
+    const char* scales = F::scales(params, tile, row / kHalfRows, row % kHalfRows);
+#pragma unroll 1
+    for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes) {
+      prefetch_line(scales + min(byte, last));
+    }
+  }
+}
 
 }  // namespace moefuse::cuda

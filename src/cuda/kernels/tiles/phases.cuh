@@ -1,16 +1,12 @@
-// The first phase: tiles of the router GEMM, and then the experts' inputs.
+// The layer kernel's phases, which each GPU generation completes with its own products.
 #pragma once
 
-#include "cuda/kernels/queue/claims.cuh"
+#include "cuda/kernels/epilogue/adjust.cuh"
+#include "cuda/kernels/epilogue/combine.cuh"
+#include "cuda/kernels/epilogue/intermediate.cuh"
 #include "cuda/kernels/queue/inputs.cuh"
-#include "cuda/kernels/routing/mma_logits.cuh"
-#include "cuda/kernels/sm90/logits.cuh"
 
 namespace moefuse::cuda {
-
-MOEFUSE_INLINE int prepare_items(const LayerParams& params) {
-  return params.logits_tiles + params.input_items;
-}
 
 // Into L2, so it does not matter which block will read them.
 MOEFUSE_INLINE void prefetch_router(const LayerParams& params) {
@@ -34,30 +30,74 @@ MOEFUSE_INLINE void prefetch_expert_map(const LayerParams& params) {
     prefetch_line(params.expert_map + id);
 }
 
-// `earlier` counts the tiles that this block has computed.
-MOEFUSE_INLINE void compute_logits(const LayerParams& params, BlockState& state, int tile,
-                                   uint32_t earlier) {
-  using enum LogitsMethod;
-  if (params.logits_method == kSmallMma) {
-    MmaLogits<kSmallMma>(params, tile).compute(state);
-  } else if constexpr (!kInput.suits_wgmma()) {
-    MmaLogits<kLargeMma>(params, tile).compute(state);
-  } else if (params.logits_method == kSmallWgmma) {
-    WgmmaLogits<kSmallWgmma>(params, state, tile, earlier).compute();
+// All that can be done while the earlier kernels are still running, once the barriers exist.
+MOEFUSE_INLINE void set_up(const LayerParams& params, Board& board) {
+  prefetch_router(params);
+  prefetch_expert_map(params);
+  for (int e = threadIdx.x; e < kExperts.num_experts; e += kLayerThreads) {
+    board.expert_counts[e] = 0;
+  }
+  __syncthreads();
+  if (params.paired) sync_cluster();
+}
+
+// The phases that come before the tiles, in which all warps are alike. `compute_logits(tile)` is a
+// tile of the router GEMM, and `meanwhile()` runs while other blocks finish theirs.
+template <typename ComputeLogits, typename Meanwhile>
+MOEFUSE_INLINE void route(const LayerParams& params, Board& board, ComputeLogits compute_logits,
+                          Meanwhile meanwhile) {
+  const Workspace& workspace = params.workspace;
+  // The first claims of all three phases make one trip to L2 between them.
+  const int prepare_item = threadIdx.x == 0 ? claim(workspace.prepare) : 0;
+  const int dispatch_item =
+      threadIdx.x == 0 && !is_self_routed(params) ? claim(workspace.dispatch) : 0;
+  if (threadIdx.x == kSchedulerWarp * kWarpSize && rank_in_cluster() == 0) {
+    board.first_position = claim_position(params);
+  }
+  const int items = params.logits_tiles + params.input_items;
+  take_items(workspace.prepare, items, prepare_item, board, [&](int item) {
+    if (kInput.has_router() && item < params.logits_tiles) return compute_logits(item);
+    prepare_inputs(params, item - params.logits_tiles);
+  });
+  meanwhile();
+  wait_for_items(workspace.prepare, items);
+  dispatch(params, board, dispatch_item);
+  if constexpr (kHasPeers) collect_slots(params, board);
+}
+
+// The scheduler warp's part.
+MOEFUSE_INLINE void schedule(const LayerParams& params, Board& board) {
+  start_combine(params, board, Scheduler(params, board).run());
+  leave(params);
+}
+
+// From a tile's sums of products to its results in memory.
+template <typename F, typename Sums>
+MOEFUSE_INLINE void finish_tile(Sums& sums, const LayerParams& params, const Board& board,
+                                Relay& relay, const Tile& tile) {
+  adjust<F>(sums, params, board, relay, tile);
+  if (tile.is_down()) {
+    store_outputs(sums, params, tile);
   } else {
-    WgmmaLogits<kLargeWgmma>(params, state, tile, earlier).compute();
+    store_intermediate<F>(sums, params, relay, tile);
   }
 }
 
-MOEFUSE_INLINE void prepare(const LayerParams& params, BlockState& state, int claimed) {
-  uint32_t earlier = 0;
-  take_items(params.workspace.prepare, prepare_items(params), claimed, state, [&](int item) {
-    if (kInput.has_router() && item < params.logits_tiles) {
-      compute_logits(params, state, item, earlier++);
+// The math warps' part. `compute(format, tile)` multiplies and finishes a tile.
+template <typename Compute>
+MOEFUSE_INLINE void compute_and_combine(const LayerParams& params, Board& board, Compute compute) {
+  for (uint32_t number = 0;; ++number) {
+    const Tile& tile = board.wait_for_tile(number);
+    if (uniform(tile.phase == Phase::kEnd)) break;
+    if (kHasPeers && uniform(tile.phase == Phase::kFetch)) {
+      fetch_rows(params, board, tile);
     } else {
-      prepare_inputs(params, item - params.logits_tiles);
+      with_format(tile, [&](auto format) { compute(format, tile); });
     }
-  });
+    // Hands this warp's stores to the scheduler, which releases them to the other blocks.
+    board.tile_stored[number % kTilesInFlight].arrive_as_warp();
+  }
+  combine(params, board);
 }
 
 }  // namespace moefuse::cuda

@@ -1,0 +1,52 @@
+// What a decoder of quantised weights is, and the two ways in which one applies a scale.
+#pragma once
+
+#include "cuda/kernels/formats/numbers.cuh"
+
+namespace moefuse::cuda {
+
+// The 16 bytes that a thread takes of one row in each step.
+using Codes = Packed<Element::kI32, 4>;
+
+// Each format specialises it, with these members:
+//   set_scale(bits, dtype)  takes the scale of the next codes, as it lies in memory
+//   pair(codes, i)          is their pair number i as BF16, rounded once; rows.cuh has the order
+//   kGain                   multiplies the sums in the end
+// `kLongScale` is for scales with more significant bits than BF16 has.
+template <Element kCode, bool kLongScale>
+class Decoder;
+
+// For codes that are widened to FP32.
+class FloatScale {
+ public:
+  static constexpr float kGain = 1.0F;
+  MOEFUSE_INLINE void set_scale(uint32_t bits, Element dtype) { scale_ = value_of(bits, dtype); }
+
+ protected:
+  MOEFUSE_INLINE uint32_t scaled(float2 values) const {
+    return narrow_pair(values.x * scale_, values.y * scale_, Element::kBF16);
+  }
+
+  float scale_;
+};
+
+// For codes that stay in pairs of BF16. A long scale is applied as the sum of two.
+template <bool kLongScale>
+class PairScale {
+ protected:
+  MOEFUSE_INLINE void set(float scale) {
+    high_ = narrow_pair(scale, scale, Element::kBF16);
+    const float rest = scale - widen_pair(high_, Element::kBF16).x;
+    low_ = narrow_pair(rest, rest, Element::kBF16);
+  }
+
+  MOEFUSE_INLINE uint32_t scaled(uint32_t values) const {
+    if constexpr (!kLongScale) return multiply_pairs(values, high_);
+    return multiply_add_pairs(values, high_, multiply_pairs(values, low_));
+  }
+
+  uint32_t high_;
+  uint32_t low_;
+};
+
+}  // namespace moefuse::cuda

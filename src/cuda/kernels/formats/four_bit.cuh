@@ -1,0 +1,51 @@
+// Decoders of 4-bit weights. Pair i of a word is its nibbles i and i + 4, which lie 16 bits apart.
+#pragma once
+
+#include "cuda/kernels/formats/decoder.cuh"
+
+namespace moefuse::cuda {
+
+// A code's fields are moved to the sign and to the foot of a BF16's exponent:
+//
+//   e2m1  s e e m    ->    BF16  s 0 0 0 0 0 0 e e m 0 0 0 0 0 0
+//
+// That BF16 is the code's value times 2^-126, subnormals included. The scale makes up for 2^94 of
+// that, which leaves it room not to overflow, and the gain for the rest.
+template <bool kLongScale>
+class Decoder<Element::kE2M1, kLongScale> : PairScale<kLongScale> {
+ public:
+  static constexpr float kGain = 0x1p32F;
+
+  MOEFUSE_INLINE void set_scale(uint32_t bits, Element dtype) {
+    constexpr uint32_t kShift = 94;
+    if (dtype != Element::kE8M0) return this->set(value_of(bits, dtype) * 0x1p94F);
+    // Both exponent fields at once. From 2^34 on, and for NaN, they are infinity's.
+    this->high_ = min(bits, 255 - kShift) * 0x00800080U + kShift * 0x00800080U;
+    this->low_ = 0;
+  }
+
+  MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
+    const uint32_t nibbles = codes.words[i / 4] >> 8 * (i / 2 % 2) & 0x000F000FU << 4 * (i % 2);
+    // The product puts a copy of each nibble in both places, and the mask keeps the fields.
+    return this->scaled(nibbles * (0x1040U >> 4 * (i % 2)) & 0x81C081C0U);
+  }
+};
+
+// In the last bits of the BF16 128, a nibble adds itself to that.
+template <bool kLongScale>
+class Decoder<Element::kInt4, kLongScale> : PairScale<kLongScale> {
+ public:
+  static constexpr float kGain = 1.0F;
+
+  MOEFUSE_INLINE void set_scale(uint32_t bits, Element dtype) { this->set(value_of(bits, dtype)); }
+
+  MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
+    constexpr uint32_t k128 = 0x43004300U;
+    constexpr uint32_t kOne = 0x3F803F80U;
+    constexpr uint32_t kMinus136 = 0xC308C308U;
+    const uint32_t raised = (codes.words[i / 4] >> 4 * (i % 4) & 0x000F000FU) | k128;
+    return this->scaled(multiply_add_pairs(raised, kOne, kMinus136));
+  }
+};
+
+}  // namespace moefuse::cuda

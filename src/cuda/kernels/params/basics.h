@@ -1,0 +1,28 @@
+// What the host and every layer of device code share. Nothing here knows of experts.
+#pragma once
+
+#include "math/portable.h"
+
+namespace moefuse::cuda {
+
+constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+constexpr int kWarpSize = 32;
+
+enum class Element : uint8_t { kF32, kF16, kBF16, kI32, kI64, kE8M0, kE4M3, kE2M1, kInt4 };
+
+// A caller's matrix, or vector. Null `data` means that it is absent.
+struct Matrix {
+  void* data;
+  int64_t row_stride;
+  Element element;
+};
+
+struct alignas(64) TensorMapBytes {
+  uint64_t opaque[16];
+};
+
+}  // namespace moefuse::cuda

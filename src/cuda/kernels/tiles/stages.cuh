@@ -1,0 +1,137 @@
+// The ring of stages in shared memory, which the feeding warps fill and the math warps empty.
+// A stage is three areas, each of 128 rows of 128 bytes:
+//
+//                              weights[0]       weights[1]       tokens
+//   16-bit, or FP8 tokens      first half       second half      tokens
+//   8-bit, packed              both halves      -                tokens
+//   4-bit                      both halves      tokens, part 0   tokens, part 1
+//   packed, in two steps       first step       second step      16 tokens of each step and part
+#pragma once
+
+#include "cuda/kernels/ptx/mma.cuh"
+#include "cuda/kernels/queue/board.cuh"
+
+namespace moefuse::cuda {
+
+constexpr int kStages = 4;
+
+struct Stage {
+  SwizzledRows<kHalfRows> weights[kHalves];
+  SwizzledRows<kTileTokens> tokens;
+};
+
+// A tile's last stage may not be full.
+template <typename F>
+MOEFUSE_INLINE int steps_in_stage(int steps_left, int steps_per_stage) {
+  return F::kIsPacked ? min(steps_left, steps_per_stage) : 1;
+}
+
+// Where the tokens lie in a stage, whose rows are counted from its start.
+template <typename F>
+struct TokenRows {
+  MOEFUSE_INLINE explicit TokenRows(int steps_per_stage)
+      : first(kPanelRows - (steps_per_stage > 1 ? 0 : F::kTokenParts - 1) * kTileTokens),
+        per_part(steps_per_stage > 1 ? kMaxNarrowTokens : kTileTokens) {}
+
+  MOEFUSE_INLINE int row(int step_in_stage, int part) const {
+    return first + (step_in_stage * F::kTokenParts + part) * per_part;
+  }
+  MOEFUSE_INLINE uint32_t offset(int step_in_stage, int part) const {
+    return row(step_in_stage, part) * SwizzledRows<kTileTokens>::kRowBytes;
+  }
+
+  int first;
+  int per_part;
+};
+
+// A position in the ring of stages. Each role keeps its own, and they all take the same steps.
+class Cursor {
+ public:
+  MOEFUSE_INLINE int stage() const { return step_ % kStages; }
+  MOEFUSE_INLINE uint32_t lap() const { return step_ / kStages; }
+
+  // A vector of four token scales arrives with the first of its steps, and has a ring of its own.
+  // Each vector lasts at least one step, so `kStages` of them are enough.
+  MOEFUSE_INLINE int scale_vector() const { return scale_ / kScalesPerVector % kStages; }
+  MOEFUSE_INLINE int scale_in_vector() const { return scale_ % kScalesPerVector; }
+
+  MOEFUSE_INLINE Cursor earlier_by(int stages) const {
+    Cursor earlier = *this;
+    earlier.step_ -= stages;
+    return earlier;
+  }
+
+  MOEFUSE_INLINE void advance() {
+    ++step_;
+    ++scale_;
+  }
+  MOEFUSE_INLINE void end_tile() { scale_ += -scale_ % kScalesPerVector; }
+
+ private:
+  uint32_t step_ = 0;
+  uint32_t scale_ = 0;
+};
+
+struct Ring {
+  Stage stages[kStages];
+  alignas(16) float token_scales[kStages][kTileTokens][kScalesPerVector];
+  alignas(8) float weight_scales[kStages][kHalves];
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  MOEFUSE_INLINE void init_barriers(const LayerParams& params, int weight_arrivals) {
+    for (Barrier& barrier : full) barrier.init(weight_arrivals + kGatherThreads);
+    for (Barrier& barrier : empty) barrier.init(kMathWarps * cluster_blocks(params));
+  }
+
+  MOEFUSE_INLINE void wait_until_empty(Cursor cursor) {
+    empty[cursor.stage()].wait(cursor.lap() - 1);
+  }
+  MOEFUSE_INLINE void wait_until_full(Cursor cursor) { full[cursor.stage()].wait(cursor.lap()); }
+};
+
+// A math warp's side of the ring.
+class StageReader {
+ public:
+  MOEFUSE_INLINE StageReader(const LayerParams& params, Ring& ring)
+      : ring_(&ring),
+        lane_(opaque(lane_index())),
+        row_(opaque(fragment_row(0))),
+        releases_(lane_ < cluster_blocks(params)) {}
+
+  MOEFUSE_INLINE void wait_without_wgmma() const { ring_->wait_until_full(cursor_); }
+
+  MOEFUSE_INLINE void wait() const {
+    wait_without_wgmma();
+    fence_async_proxy();  // The gathered tokens were ordinary writes, and wgmma reads them next.
+  }
+
+  MOEFUSE_INLINE const Stage& current() const { return ring_->stages[cursor_.stage()]; }
+
+  // These are for FP8 tiles.
+  MOEFUSE_INLINE float weight_scale(int half) const {
+    return ring_->weight_scales[cursor_.stage()][half];
+  }
+  MOEFUSE_INLINE float token_scale(int token) const {
+    return ring_->token_scales[cursor_.scale_vector()][token][cursor_.scale_in_vector()];
+  }
+  MOEFUSE_INLINE float row_token_scale(int lower) const { return token_scale(row_ + 8 * lower); }
+
+  // Tells each block that writes to this stage: lane r tells block r.
+  MOEFUSE_INLINE void release() const {
+    __syncwarp();
+    if (releases_) ring_->empty[cursor_.stage()].arrive_in_block(lane_);
+  }
+
+  MOEFUSE_INLINE void advance() { cursor_.advance(); }
+  MOEFUSE_INLINE void end_tile() { cursor_.end_tile(); }
+
+ private:
+  Ring* ring_;
+  Cursor cursor_;
+  uint32_t lane_;
+  uint32_t row_;
+  bool releases_;
+};
+
+}  // namespace moefuse::cuda
