@@ -24,7 +24,7 @@ endif()
 # compiler fuses in one loop and not in its remainder would make the bits depend on the batch.
 add_library(moefuse_internal INTERFACE)
 target_include_directories(moefuse_internal INTERFACE ${PROJECT_SOURCE_DIR}/src)
-target_compile_options(moefuse_internal INTERFACE -Wall -Wextra -ffp-contract=off)
+target_compile_options(moefuse_internal INTERFACE -Wall -Wextra -Werror=switch -ffp-contract=off)
 target_link_libraries(moefuse_internal INTERFACE fmt::fmt ${moefuse_openmp})
 if(NOT moefuse_openmp)
   target_compile_options(moefuse_internal INTERFACE -Wno-unknown-pragmas)

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/commands.h"
-#include "core/layout.h"
+#include "core/parts.h"
 #include "cpu/backend.h"
 #include "cuda/launch/backend.h"
 
@@ -129,20 +129,19 @@ void print_tensor(std::string_view owner, std::string_view name,
 }
 
 void print_tensors(std::string_view owner, const ExpertsSpec& experts) {
-  print_tensor(owner, "gate_up", experts.gate_up);
-  print_tensor(owner, "gate_up_scale", experts.gate_up_scale);
-  print_tensor(owner, "gate_up_bias", experts.gate_up_bias);
-  print_tensor(owner, "down", experts.down);
-  print_tensor(owner, "down_scale", experts.down_scale);
-  print_tensor(owner, "down_bias", experts.down_bias);
+  for (const Projection& projection : stored_projections(experts)) {
+    const std::string name(projection.name);
+    print_tensor(owner, name, projection.weights);
+    print_tensor(owner, name + "_scale", projection.scales);
+    print_tensor(owner, name + "_bias", projection.bias);
+  }
 }
 
 void print_blocks(std::string_view owner, const ExpertsSpec& experts) {
-  for (const auto& [name, block] :
-       {std::pair{"gate_up", gate_up_block(experts)}, {"down", down_block(experts)}}) {
-    if (!block) continue;
-    fmt::print("  Each of {}{}_scale multiplies a block of {} x {} weights.\n", owner, name,
-               block->rows, block->columns);
+  for (const Projection& projection : stored_projections(experts)) {
+    if (!projection.block) continue;
+    fmt::print("  Each of {}{}_scale multiplies a block of {} x {} weights.\n", owner,
+               projection.name, projection.block->rows, projection.block->columns);
   }
 }
 

@@ -10,7 +10,7 @@
 #include "checkpoint/loader/checkpoint.h"
 #include "cli/progress.h"
 #include "core/fail.h"
-#include "core/layout.h"
+#include "core/parts.h"
 #include "core/threads.h"
 #include "cpu/backend.h"
 #include "cuda/launch/backend.h"
@@ -79,7 +79,7 @@ void print_heading(const Model& model, const Placement& placement) {
 }
 
 bool has_fp8_activations(const ExpertsSpec& experts, Device device) {
-  return device.kind == DeviceKind::kCuda && takes_fp8_activations(experts);
+  return device.kind == DeviceKind::kCuda && Bank(experts).takes_fp8_activations();
 }
 
 }  // namespace moefuse::cli

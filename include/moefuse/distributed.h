@@ -141,7 +141,7 @@ class PeerLayer {
 
  private:
   LayerSpec shard_;
-  Layer router_;
+  std::shared_ptr<const detail::RouterRunner> router_;
   std::shared_ptr<const detail::PeerRunner> runner_;
 };
 

@@ -15,8 +15,9 @@
 namespace moefuse {
 
 namespace detail {
+class RouterRunner;
 class Runner;
-}
+}  // namespace detail
 
 /// Each token's experts, best first.
 struct Choice {
@@ -114,6 +115,7 @@ class Layer {
  private:
   LayerSpec spec_;
   std::shared_ptr<const detail::Runner> runner_;
+  std::shared_ptr<const detail::RouterRunner> router_;
 };
 
 }  // namespace moefuse

@@ -16,44 +16,9 @@ inline constexpr int kMaxTopK = 32;
 /// The side of the usual square block of FP8 weights that share a scale.
 inline constexpr int kScaleBlock = 128;
 
-enum class Score : std::uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
-
 /// Reads "softmax", "sigmoid" or "sqrt_softplus".
 Score parse_score(std::string_view name);
 std::string to_string(Score score);
-
-/// How logits become expert ids and weights. docs/numerics.md gives the steps.
-struct Routing {
-  int num_experts = 0;
-  int top_k = 0;
-  Score score = Score::kSoftmax;
-  /// Divides the chosen scores by `max(sum, norm_min) + norm_eps`.
-  bool normalize = false;
-  float norm_min = 0.0F;
-  float norm_eps = 0.0F;
-  float scale = 1.0F;
-  /// Keeps the `top_groups` groups with the largest sum of their `group_top` best keys.
-  int num_groups = 1;
-  int top_groups = 1;
-  int group_top = 2;
-
-  bool operator==(const Routing&) const = default;
-};
-
-enum class ActivationKind : std::uint8_t {
-  /// `g * sigmoid(alpha * g) * (u + up_bias)`, with `g = min(gate, clamp)` and
-  /// `u = clip(up, -clamp, clamp)`.
-  kSwiGlu,
-  /// `gelu(gate) * up`, with the exact GELU.
-  kGeGlu,
-  /// The same with GELU's tanh approximation.
-  kGeGluTanh,
-  /// `max(up, 0)^2`. The experts have no gate rows.
-  kRelu2,
-  /// `cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`, where `cap(v, c) = c * tanh(v / c)`,
-  /// or `v` without a cap.
-  kSitu,
-};
 
 std::string to_string(ActivationKind kind);
 

@@ -8,46 +8,12 @@
 #include <string>
 #include <string_view>
 
+#include "moefuse/kinds.h"
+
 namespace moefuse {
-
-enum class DType : std::uint8_t {
-  kF32,
-  kF16,
-  kBF16,
-  kF8E4M3,
-  kI32,
-  kI64,
-  /// A scale of `2^(byte - 127)`. 255 is NaN.
-  kF8E8M0,
-  /// Two e2m1 values in a byte, the low nibble first: the weights of MXFP4.
-  kF4E2M1x2,
-  /// Two integers in a byte, the low nibble first, each stored as `value + 8`.
-  kI4x2,
-  /// GGUF's formats. An element is a whole block of weights, with its scales.
-  kGgufQ8_0,
-  kGgufQ4_0,
-  kGgufQ4_K,
-  kGgufQ5_K,
-  kGgufQ6_K,
-  kGgufMxfp4,
-  /// One byte, of which any value but 0 is true.
-  kBool,
-};
-
-constexpr bool is_gguf(DType dtype) {
-  return dtype >= DType::kGgufQ8_0 && dtype <= DType::kGgufMxfp4;
-}
 
 /// Bytes in one element.
 std::int64_t size_of(DType dtype);
-/// Values in one element. Shapes and strides count elements.
-constexpr int values_per_element(DType dtype) {
-  if (dtype == DType::kGgufQ4_K || dtype == DType::kGgufQ5_K || dtype == DType::kGgufQ6_K) {
-    return 256;
-  }
-  if (is_gguf(dtype)) return 32;
-  return dtype == DType::kF4E2M1x2 || dtype == DType::kI4x2 ? 2 : 1;
-}
 /// PyTorch's name for the type, such as "bfloat16", or GGUF's, such as "gguf_q4_k".
 std::string to_string(DType dtype);
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "core/layout.h"
+#include "core/parts.h"
 #include "ffi/dlpack.h"
 #include "ffi/json.h"
 

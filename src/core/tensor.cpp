@@ -13,30 +13,11 @@
 namespace moefuse {
 namespace {
 
-struct DTypeInfo {
-  std::string_view name;
-  std::int64_t bytes;
-};
-
-// In the order of `DType`.
-constexpr std::array<DTypeInfo, 16> kDTypes = {{{"float32", 4},
-                                                {"float16", 2},
-                                                {"bfloat16", 2},
-                                                {"float8_e4m3fn", 1},
-                                                {"int32", 4},
-                                                {"int64", 8},
-                                                {"float8_e8m0fnu", 1},
-                                                {"float4_e2m1fn_x2", 1},
-                                                {"int4_x2", 1},
-                                                {"gguf_q8_0", 34},
-                                                {"gguf_q4_0", 18},
-                                                {"gguf_q4_k", 144},
-                                                {"gguf_q5_k", 176},
-                                                {"gguf_q6_k", 210},
-                                                {"gguf_mxfp4", 17},
-                                                {"bool", 1}}};
-
-const DTypeInfo& info(DType dtype) { return kDTypes.at(static_cast<std::size_t>(dtype)); }
+const detail::DTypeInfo& info(DType dtype) {
+  const auto row = static_cast<std::size_t>(dtype);
+  if (row < std::size(detail::kDTypes)) return detail::kDTypes[row];
+  fail("dtype: expected a value of moefuse::DType, got {}", row);
+}
 
 Dims without_first(const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); }
 
@@ -44,7 +25,7 @@ Dims without_first(const Dims& dims) { return Dims(std::span(dims.begin() + 1, d
 
 std::int64_t size_of(DType dtype) { return info(dtype).bytes; }
 
-std::string to_string(DType dtype) { return std::string(info(dtype).name); }
+std::string to_string(DType dtype) { return info(dtype).name; }
 
 std::string to_string(Device device) {
   return device.kind == DeviceKind::kCpu ? "cpu" : fmt::format("cuda:{}", device.index);

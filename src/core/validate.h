@@ -19,6 +19,8 @@ void validate(const Routing& routing);
 void validate(const Activation& activation);
 void validate(const ExpertsSpec& spec);
 void validate(const LayerSpec& spec);
+// The router and the shared expert, for a rank that holds only some of the routed ones.
+void validate_beside_experts(const LayerSpec& spec);
 
 // What a spec needs beyond that to be run: no null pointers.
 void validate_has_data(const ExpertsSpec& spec);

@@ -4,7 +4,8 @@
 
 #include "core/argument.h"
 #include "core/fail.h"
-#include "core/layout.h"
+#include "core/fields.h"
+#include "core/parts.h"
 #include "core/validate.h"
 
 namespace moefuse {
@@ -14,10 +15,11 @@ constexpr std::int64_t kWidthMultiple = 32;
 // For I, where a value takes a byte or more. Rows then start on 16 bytes and are whole vectors.
 constexpr std::int64_t kNarrowWidthMultiple = 16;
 
-constexpr std::array kWeightTypes = {DType::kF32,      DType::kF16,      DType::kBF16,
-                                     DType::kF8E4M3,   DType::kF4E2M1x2, DType::kI4x2,
-                                     DType::kGgufQ8_0, DType::kGgufQ4_0, DType::kGgufQ4_K,
-                                     DType::kGgufQ5_K, DType::kGgufQ6_K, DType::kGgufMxfp4};
+constexpr auto kWeightTypes = [] {
+  std::array<DType, kFormats.size()> codes{};
+  std::ranges::transform(kFormats, codes.begin(), &Format::code);
+  return codes;
+}();
 constexpr std::array kScaleTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E8M0};
 
 void check_range(std::string_view name, int value, int most, std::string_view limit) {
@@ -63,45 +65,54 @@ void check_width(const Argument& weights, std::string_view letter, std::int64_t 
   }
 }
 
-bool is_quantised(DType dtype) { return std::ranges::count(kFloatTypes, dtype) == 0; }
-
-bool needs_scales(DType dtype) { return is_quantised(dtype) && !is_gguf(dtype); }
-
 // The name of a last axis of `width` values.
 std::string packed_axis(std::string_view width, int packing) {
   return packing == 1 ? std::string(width) : fmt::format("{}/{}", width, packing);
 }
 
 void check_storage(const Argument& weights) {
-  const bool turn = is_transposed(weights.tensor) && !is_quantised(weights.tensor.dtype);
+  const bool turn =
+      is_transposed(weights.tensor) && !find_format(weights.tensor.dtype)->is_quantised();
   Argument{weights.name, turn ? weights.tensor.transposed() : weights.tensor}.has_rows();
 }
 
-// `block` is the one that the scales' shape stands for, if there is one.
-void check_scale(const Argument& weights, const std::optional<Tensor>& scale,
-                 const std::optional<ScaleBlock>& block, std::string_view axes) {
-  const std::string name = fmt::format("{}_scale", weights.name);
-  const DType format = weights.tensor.dtype;
-  if (!needs_scales(format)) {
-    if (!scale) return;
-    fail("{}: expected none with {} weights, got shape {}", name, to_string(format),
-         to_string(scale->shape));
-  }
-  if (!scale || !block) {
-    fail(
-        "{}: expected shape {} and C = 32, 64, 128 or all columns, for {} weights of shape {}, got "
-        "{}",
-        name, axes, to_string(format), to_string(weights.tensor.shape),
-        scale ? to_string(scale->shape) : "none");
-  }
-  Argument{name, *scale}.has_dtype(kScaleTypes).is_on_device_of(weights).has_rows();
-}
-
-std::string_view gate_up_scale_axes(const ExpertsSpec& spec) {
+std::string_view scale_axes(const ExpertsSpec& spec, std::string_view projection) {
+  if (projection == "down") return "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 64, 128 or all rows";
   if (spec.interleaved) return "[E, 2I/R, ceil(H/C)] with R = 1 or all interleaved rows";
-  return gate_up_parts(spec) == 2
+  return spec.activation.has_gate() && !spec.up
              ? "[E, 2 ceil(I/R), ceil(H/C)] with R = 1, 32, 64, 128 or all rows"
              : "[E, ceil(I/R), ceil(H/C)] with R = 1, 32, 64, 128 or all rows";
+}
+
+// What goes with weights that have been checked.
+void check_projection(const Projection& projection, const ExpertsSpec& spec,
+                      const std::string& prefix) {
+  const std::string name = prefix + std::string(projection.name);
+  const Argument weights{name, projection.weights};
+  const std::string format = to_string(weights.tensor.dtype);
+  const std::string got = projection.scales ? to_string(projection.scales->shape) : "none";
+  if (projection.format().scales != Scales::kInTensor) {
+    if (projection.scales)
+      fail("{}_scale: expected none with {} weights, got shape {}", name, format, got);
+  } else if (!projection.scales || !projection.block) {
+    fail(
+        "{}_scale: expected shape {} and C = 32, 64, 128 or all columns, for {} weights of shape "
+        "{}, got {}",
+        name, scale_axes(spec, projection.name), format, to_string(weights.tensor.shape), got);
+  } else {
+    Argument{name + "_scale", *projection.scales}
+        .has_dtype(kScaleTypes)
+        .is_on_device_of(weights)
+        .has_rows();
+  }
+  if (projection.bias) {
+    const bool has_both = projection.rows() > spec.expert_width();
+    check_floats({name + "_bias", *projection.bias}, {spec.num_experts(), projection.rows()},
+                 projection.name == "down" ? "[E, H]"
+                 : has_both                ? "[E, 2I]"
+                                           : "[E, I]",
+                 weights);
+  }
 }
 
 void check_bound(const std::string& name, std::optional<float> bound) {
@@ -136,7 +147,9 @@ void check_down(const Argument& down, const Argument& gate_up, std::int64_t hidd
                 std::int64_t inner) {
   const DType first = gate_up.tensor.dtype;
   const DType own = down.tensor.dtype;
-  const auto mixes = [](DType dtype) { return is_gguf(dtype) || !is_quantised(dtype); };
+  const auto mixes = [](DType code) {
+    return find_format(code) != nullptr && find_format(code)->scales != Scales::kInTensor;
+  };
   const bool may_differ = (is_gguf(first) || is_gguf(own)) && mixes(first) && mixes(own);
   if (!may_differ) down.has_dtype_of(gate_up);
   const int packing = values_per_element(own);
@@ -183,29 +196,12 @@ void check_up(const ExpertsSpec& spec, const Argument& gate, const std::string& 
   const Argument up{name, *spec.up};
   up.has_dtype_of(gate).has_shape(gate.tensor.shape, "of the gate").is_on_device_of(gate);
   check_storage(up);
-  if (spec.up_bias) {
-    check_floats({name + "_bias", *spec.up_bias}, {spec.num_experts(), spec.expert_width()},
-                 "[E, I]", up);
-  }
-}
-
-// Comes after the check of the gate's scales.
-void check_up_scale(const ExpertsSpec& spec, const std::string& prefix) {
-  if (!spec.up) return;
-  const std::string name = prefix + "up_scale";
-  const std::string gate_name = prefix + "gate_up_scale";
-  if (spec.gate_up_scale && spec.up_scale) {
-    const Argument gate{gate_name, *spec.gate_up_scale};
-    Argument{name, *spec.up_scale}
-        .has_shape(gate.tensor.shape, "of the gate's scales")
-        .has_dtype_of(gate)
-        .is_on_device_of(gate)
-        .has_rows();
-  } else if (spec.gate_up_scale) {
-    fail("{}: expected scales like {}, got none", name, gate_name);
-  } else if (spec.up_scale) {
-    fail("{}: expected none with {} weights", name, to_string(spec.up->dtype));
-  }
+  if (!spec.gate_up_scale) return;
+  const std::string scale_name = prefix + "gate_up_scale";
+  if (!spec.up_scale) fail("{}_scale: expected scales like {}, got none", name, scale_name);
+  Argument{name + "_scale", *spec.up_scale}
+      .has_shape(spec.gate_up_scale->shape, "of the gate's scales")
+      .has_dtype_of({scale_name, *spec.gate_up_scale});
 }
 
 void check_map(const Argument& map, const ExpertsSpec& spec) {
@@ -228,31 +224,20 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
   const Argument gate_up{gate_up_name, spec.gate_up};
   const Argument down{down_name, spec.down};
   const bool has_gate = spec.activation.has_gate();
-  const bool has_both = has_gate && !spec.up;
 
   check_activation(spec.activation, prefix);
   if (spec.interleaved && !has_gate) {
     fail("{}interleaved: expected an activation with a gate, got {}", prefix,
          to_string(spec.activation.kind));
   }
-  check_matrices(gate_up, down, has_both);
+  check_matrices(gate_up, down, has_gate && !spec.up);
   check_up(spec, gate_up, prefix);
   if (spec.precise && (is_gguf(spec.gate_up.dtype) || is_gguf(spec.down.dtype))) {
     fail("{}precise: not implemented for GGUF formats, whose activations have 8 bits", prefix);
   }
-  check_scale(gate_up, spec.gate_up_scale, gate_up_block(spec), gate_up_scale_axes(spec));
-  check_up_scale(spec, prefix);
-  check_scale(down, spec.down_scale, down_block(spec),
-              "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 64, 128 or all rows");
+  for (const Projection& projection : stored_projections(spec))
+    check_projection(projection, spec, prefix);
   const int experts = spec.num_experts();
-  if (spec.gate_up_bias) {
-    check_floats({gate_up_name + "_bias", *spec.gate_up_bias}, {experts, spec.gate_up.shape[1]},
-                 has_both ? "[E, 2I]" : "[E, I]", gate_up);
-  }
-  if (spec.down_bias) {
-    check_floats({down_name + "_bias", *spec.down_bias}, {experts, spec.hidden_width()}, "[E, H]",
-                 down);
-  }
   if (spec.identity_experts < 0 || spec.identity_experts > kMaxExperts - experts) {
     fail("{}identity_experts: expected 0 to {} beside {} experts, got {}", prefix,
          kMaxExperts - experts, experts, spec.identity_experts);
@@ -320,21 +305,8 @@ void check_table(const Argument& table, const LayerSpec& spec, const Argument& n
   }
 }
 
-void check_has_data(const std::string& name, const std::optional<Tensor>& tensor) {
-  if (tensor) Argument{name, *tensor}.has_data();
-}
-
-void check_has_data(const ExpertsSpec& spec, const std::string& prefix) {
-  check_has_data(prefix + "gate_up", spec.gate_up);
-  check_has_data(prefix + "down", spec.down);
-  check_has_data(prefix + "gate_up_scale", spec.gate_up_scale);
-  check_has_data(prefix + "down_scale", spec.down_scale);
-  check_has_data(prefix + "gate_up_bias", spec.gate_up_bias);
-  check_has_data(prefix + "down_bias", spec.down_bias);
-  check_has_data(prefix + "up", spec.up);
-  check_has_data(prefix + "up_bias", spec.up_bias);
-  check_has_data(prefix + "up_scale", spec.up_scale);
-  check_has_data(prefix + "expert_map", spec.expert_map);
+void check_has_data(const std::string& name, const Tensor& tensor) {
+  Argument{name, tensor}.has_data();
 }
 
 }  // namespace
@@ -367,6 +339,10 @@ void validate(const LayerSpec& spec) {
          spec.experts.identity_experts > 0 ? " and the identity_experts" : "",
          spec.routing.num_experts);
   }
+  validate_beside_experts(spec);
+}
+
+void validate_beside_experts(const LayerSpec& spec) {
   const Argument gate_up{"gate_up", spec.experts.gate_up};
   check_router(spec, gate_up);
   if (spec.expert_table) check_table({"expert_table", *spec.expert_table}, spec, gate_up);
@@ -378,17 +354,7 @@ void validate(const LayerSpec& spec) {
   }
 }
 
-void validate_has_data(const ExpertsSpec& spec) { check_has_data(spec, ""); }
-
-void validate_has_data(const LayerSpec& spec) {
-  if (spec.has_router_weight()) check_has_data("router_weight", spec.router_weight);
-  check_has_data("selection_bias", spec.selection_bias);
-  check_has_data("logit_bias", spec.logit_bias);
-  check_has_data("shared_gate", spec.shared_gate);
-  check_has_data("expert_scale", spec.expert_scale);
-  check_has_data("expert_table", spec.expert_table);
-  check_has_data(spec.experts, "");
-  if (spec.shared) check_has_data(*spec.shared, "shared.");
-}
+void validate_has_data(const ExpertsSpec& spec) { for_each_tensor(spec, check_has_data); }
+void validate_has_data(const LayerSpec& spec) { for_each_tensor(spec, check_has_data); }
 
 }  // namespace moefuse

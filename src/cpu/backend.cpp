@@ -44,9 +44,9 @@ bool is_skipped(const Extras& extras, std::int64_t token) {
 }
 
 // From the replayed ids, the table or the ranking. Slots that none of them fills stay skipped.
-void fill_slots(const LayerSpec& spec, const Extras& extras, std::int64_t token,
+void fill_slots(const Router& router, const Extras& extras, std::int64_t token,
                 std::span<const float> logits, std::span<Slot> slots) {
-  const Routing& routing = spec.routing;
+  const Routing& routing = router.routing;
   const auto take = [&](const Tensor& ids, std::int64_t row) {
     load_experts(ids, row, routing.num_experts, slots);
     weigh(logits, routing, slots);
@@ -55,11 +55,11 @@ void fill_slots(const LayerSpec& spec, const Extras& extras, std::int64_t token,
   if (is_skipped(extras, token)) return;
   if (extras.replay) {
     take(*extras.replay, token);
-  } else if (spec.expert_table && extras.token_ids) {
-    const std::int64_t row = load_id(*extras.token_ids, 0, token, spec.expert_table->shape[0]);
-    if (row != Slot::kSkipped) take(*spec.expert_table, row);
-  } else if (spec.selection_bias) {
-    const Tensor& bias = *spec.selection_bias;
+  } else if (router.expert_table && extras.token_ids) {
+    const std::int64_t row = load_id(*extras.token_ids, 0, token, router.expert_table->shape[0]);
+    if (row != Slot::kSkipped) take(*router.expert_table, row);
+  } else if (router.selection_bias) {
+    const Tensor& bias = *router.selection_bias;
     const std::int64_t row =
         extras.bias_rows ? load_id(*extras.bias_rows, 0, token, bias.shape[0]) : 0;
     if (row != Slot::kSkipped) choose(logits, routing, row_of<float>(bias, row), slots);
@@ -115,11 +115,11 @@ class Chunk {
     work_.slots.resize(count * top_k);
   }
 
-  void route(const LayerSpec& spec, const Extras& extras) {
-    const Rows logits = logits_for(spec, extras);
+  void route(const Router& router, const Extras& extras) {
+    const Rows logits = logits_for(router, extras);
     parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
-      fill_slots(spec, extras, first_ + t, logits[t], slots_of(t));
-      if (spec.expert_scale) scale_slots(*spec.expert_scale, slots_of(t));
+      fill_slots(router, extras, first_ + t, logits[t], slots_of(t));
+      if (router.expert_scale) scale_slots(*router.expert_scale, slots_of(t));
     });
     if (extras.record) write(*extras.record);
     if (extras.counts) count_slots(work_.slots, *extras.counts);
@@ -143,14 +143,14 @@ class Chunk {
     }
   }
 
-  void run_experts(const LayerSpec& spec, const Tensor& out, const Extras& extras) {
-    const ExpertsSpec& routed = spec.experts;
+  void run_experts(const LayerParts& parts, const Tensor& out, const Extras& extras) {
+    const Bank& routed = parts.routed;
     if (routed.expert_map) map_slots(*routed.expert_map, routed.num_experts(), work_.slots);
     work_.routed.run(routed, x_, work_.slots);
-    if (spec.shared) {
+    if (parts.shared) {
       work_.shared_slots.assign(x_.count, {.expert = 0, .weight = 1.0F});
-      if (spec.shared_gate) gate_shared(*spec.shared_gate);
-      work_.shared.run(*spec.shared, x_, work_.shared_slots);
+      if (parts.router->shared_gate) gate_shared(*parts.router->shared_gate);
+      work_.shared.run(*parts.shared, x_, work_.shared_slots);
     }
     parallel_for(x_.count, kTokenGrain, [&](std::int64_t t) {
       const std::span<float> sum = x_[t];  // The input has served.
@@ -158,7 +158,7 @@ class Chunk {
       if (!is_skipped(extras, first_ + t)) {
         work_.routed.add_outputs(t, sum);
         for (float& value : sum) value *= routed.output_scale;
-        if (spec.shared) work_.shared.add_outputs(t, sum);
+        if (parts.shared) work_.shared.add_outputs(t, sum);
       }
       store_row(sum, out, first_ + t);
     });
@@ -172,12 +172,12 @@ class Chunk {
     return rows;
   }
 
-  Rows logits_for(const LayerSpec& spec, const Extras& extras) {
+  Rows logits_for(const Router& router, const Extras& extras) {
     if (extras.logits) return load(*extras.logits, x_.count, work_.logits);
     const Rows input =
         extras.router_input ? load(*extras.router_input, x_.count, work_.router_input) : x_;
-    const Rows logits = work_.logits.take(x_.count, spec.routing.num_experts);
-    compute_logits(spec.router_weight, spec.logit_bias, input, logits);
+    const Rows logits = work_.logits.take(x_.count, router.routing.num_experts);
+    compute_logits(*router.weight, router.logit_bias, input, logits);
     return logits;
   }
 
@@ -198,59 +198,75 @@ class Chunk {
   Rows x_;
 };
 
+// `bytes_per_token` leaves out the copy of x.
+template <typename Body>
+void for_each_chunk(const Tensor& x, std::int64_t top_k, std::int64_t bytes_per_token,
+                    const Body& body) {
+  bytes_per_token += x.shape[1] * std::int64_t{sizeof(float)};
+  const std::int64_t tokens = x.shape[0];
+  const std::int64_t size =
+      ceil_div(tokens, ceil_div(tokens, ceil_div(kChunkBytes, bytes_per_token)));
+  // A call that throws frees it, since whoever handles `std::bad_alloc` needs memory too.
+  std::unique_ptr<Workspace> work = take_workspace();
+  for (std::int64_t first = 0; first < tokens; first += size) {
+    body(Chunk(*work, x, first, std::min(size, tokens - first), top_k));
+  }
+  leave_workspace(std::move(work));
+}
+
 class Runner final : public detail::Runner {
  public:
-  explicit Runner(LayerSpec spec) : spec_(std::move(spec)) {}
+  explicit Runner(LayerParts parts) : parts_(std::move(parts)) {}
 
   void run_experts(const Tensor& x, const Choice& choice, const Tensor& out, Stream /*stream*/,
                    const Extras& extras) const override {
-    for_each_chunk(x, choice.ids.shape[1], [&](Chunk chunk) {
-      chunk.read(choice, spec_.experts.num_ids(), extras);
-      chunk.run_experts(spec_, out, extras);
-    });
+    run(x, choice.ids.shape[1], out, extras,
+        [&](Chunk& chunk) { chunk.read(choice, parts_.routed.num_ids, extras); });
   }
 
   void run_layer(const Tensor& x, const Tensor& out, Stream /*stream*/,
                  const Extras& extras) const override {
-    for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
-      chunk.route(spec_, extras);
-      chunk.run_experts(spec_, out, extras);
+    const Router& router = parts_.router.value();
+    run(x, router.routing.top_k, out, extras, [&](Chunk& chunk) { chunk.route(router, extras); });
+  }
+
+ private:
+  void run(const Tensor& x, std::int64_t top_k, const Tensor& out, const Extras& extras,
+           const auto& fill_slots) const {
+    const std::int64_t bytes = parts_.routed.num_ids * std::int64_t{sizeof(float)} +
+                               top_k * ExpertPass::bytes_per_slot(parts_.routed) +
+                               (parts_.shared ? ExpertPass::bytes_per_slot(*parts_.shared) : 0);
+    for_each_chunk(x, top_k, bytes, [&](Chunk chunk) {
+      fill_slots(chunk);
+      chunk.run_experts(parts_, out, extras);
     });
   }
 
-  void run_router(const Tensor& x, const Choice& choice, Stream /*stream*/,
-                  const Extras& extras) const override {
-    for_each_chunk(x, spec_.routing.top_k, [&](Chunk chunk) {
-      chunk.route(spec_, extras);
+  LayerParts parts_;
+  std::shared_ptr<void> workspaces_ = share_workspaces();
+};
+
+class RouterRunner final : public detail::RouterRunner {
+ public:
+  explicit RouterRunner(Router router) : router_(std::move(router)) {}
+
+  void route(const Tensor& x, const Choice& choice, Stream /*stream*/,
+             const Extras& extras) const override {
+    const std::int64_t bytes = router_.routing.num_experts * std::int64_t{sizeof(float)};
+    for_each_chunk(x, router_.routing.top_k, bytes, [&](Chunk chunk) {
+      chunk.route(router_, extras);
       chunk.write(choice);
     });
   }
 
-  void run_shared_gate(const Tensor& x, const Tensor& weights, Stream /*stream*/) const override {
-    for_each_chunk(
-        x, 1, [&](Chunk chunk) { chunk.write_shared_weights(spec_.shared_gate.value(), weights); });
+  void gate_shared(const Tensor& x, const Tensor& weights, Stream /*stream*/) const override {
+    for_each_chunk(x, 1, 0, [&](Chunk chunk) {
+      chunk.write_shared_weights(router_.shared_gate.value(), weights);
+    });
   }
 
  private:
-  template <typename Body>
-  void for_each_chunk(const Tensor& x, std::int64_t top_k, const Body& body) const {
-    const std::int64_t bytes_per_token =
-        (x.shape[1] + spec_.routing.num_experts) * std::int64_t{sizeof(float)} +
-        top_k * ExpertPass::bytes_per_slot(spec_.experts) +
-        (spec_.shared ? ExpertPass::bytes_per_slot(*spec_.shared) : 0);
-    const std::int64_t tokens = x.shape[0];
-    const std::int64_t chunks = ceil_div(tokens, ceil_div(kChunkBytes, bytes_per_token));
-    const std::int64_t size = ceil_div(tokens, chunks);
-    // A call that throws frees it, since whoever handles `std::bad_alloc` needs memory too.
-    std::unique_ptr<Workspace> work = take_workspace();
-    for (std::int64_t first = 0; first < tokens; first += size) {
-      body(Chunk(*work, x, first, std::min(size, tokens - first), top_k));
-    }
-    leave_workspace(std::move(work));
-  }
-
-  // Made from an `ExpertsSpec`, it has only `experts`.
-  LayerSpec spec_;
+  Router router_;
   std::shared_ptr<void> workspaces_ = share_workspaces();
 };
 
@@ -269,12 +285,12 @@ void route(const Tensor& logits, const Routing& routing,
   });
 }
 
-std::unique_ptr<detail::Runner> make_runner(const ExpertsSpec& spec) {
-  return std::make_unique<Runner>(LayerSpec{.experts = spec});
+std::unique_ptr<detail::Runner> make_runner(LayerParts parts) {
+  return std::make_unique<Runner>(std::move(parts));
 }
 
-std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec) {
-  return std::make_unique<Runner>(spec);
+std::unique_ptr<detail::RouterRunner> make_runner(Router router) {
+  return std::make_unique<RouterRunner>(std::move(router));
 }
 
 }  // namespace moefuse::cpu

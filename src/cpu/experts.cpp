@@ -32,29 +32,21 @@ void for_each_task(std::int64_t batches, std::int64_t width, const Body& body) {
   });
 }
 
-// The up rows, and their scales, start in the middle of an expert's entry.
-enum class Part : std::uint8_t { kFromStart, kFromMiddle };
-
-const void* start_of(const Tensor& tensor, int expert, Part part) {
-  const std::int64_t row = part == Part::kFromMiddle ? tensor.shape[1] / 2 : 0;
-  const std::int64_t offset = expert * tensor.strides[0] + row * tensor.strides[1];
-  return static_cast<const std::byte*>(tensor.data) + offset * size_of(tensor.dtype);
-}
-
-Weights weights_of(const Tensor& matrices, const std::optional<Tensor>& scales,
-                   const std::optional<ScaleBlock>& block, int expert,
-                   Part part = Part::kFromStart) {
-  const bool transposed = is_transposed(matrices);
-  Weights weights{.data = start_of(matrices, expert, part),
-                  .dtype = matrices.dtype,
-                  .columns = matrices.shape[2] * values_per_element(matrices.dtype),
-                  .stride = matrices.strides[transposed ? 2 : 1],
+Weights weights_of(const Projection& projection, int expert) {
+  const auto start_of = [&](const Tensor& all) {
+    return static_cast<const std::byte*>(all.data) + expert * all.strides[0] * size_of(all.dtype);
+  };
+  const bool transposed = is_transposed(projection.weights);
+  Weights weights{.data = start_of(projection.weights),
+                  .dtype = projection.weights.dtype,
+                  .columns = projection.columns(),
+                  .stride = projection.weights.strides[transposed ? 2 : 1],
                   .transposed = transposed};
-  if (scales && block) {
-    weights.scales = start_of(*scales, expert, part);
-    weights.scale_stride = scales->strides[1];
-    weights.scale_dtype = scales->dtype;
-    weights.block = *block;
+  if (projection.scales && projection.block) {
+    weights.scales = start_of(*projection.scales);
+    weights.scale_stride = projection.scales->strides[1];
+    weights.scale_dtype = projection.scales->dtype;
+    weights.block = *projection.block;
   }
   return weights;
 }
@@ -70,34 +62,30 @@ void add_bias(const std::optional<Tensor>& biases, int expert, std::int64_t firs
 }
 
 // How many groups a row has at 8 bits, or 0 if its projection takes FP32.
-std::int64_t input_groups(const ExpertsSpec& spec) {
-  return is_gguf(spec.gate_up.dtype) ? spec.hidden_width() / kGroupSize : 0;
-}
-
-std::int64_t hidden_groups(const ExpertsSpec& spec) {
-  return is_gguf(spec.down.dtype) ? spec.expert_width() / kGroupSize : 0;
+std::int64_t groups_for(const Projection& projection) {
+  return is_gguf(projection.weights.dtype) ? projection.columns() / kGroupSize : 0;
 }
 
 }  // namespace
 
-std::int64_t ExpertPass::bytes_per_slot(const ExpertsSpec& spec) {
-  const std::int64_t floats =
-      4 * kLineFloats + spec.hidden_width() + (is_gguf(spec.down.dtype) ? 0 : spec.expert_width());
-  const std::int64_t groups = input_groups(spec) + hidden_groups(spec);
+std::int64_t ExpertPass::bytes_per_slot(const Bank& bank) {
+  const std::int64_t floats = 4 * kLineFloats + bank.hidden_width() +
+                              (is_gguf(bank.down.weights.dtype) ? 0 : bank.expert_width());
+  const std::int64_t groups = groups_for(bank.up) + groups_for(bank.down);
   return floats * std::int64_t{sizeof(float)} + groups * std::int64_t{sizeof(Int8Group)};
 }
 
-void ExpertPass::run(const ExpertsSpec& spec, const Rows& x, std::span<const Slot> slots) {
+void ExpertPass::run(const Bank& bank, const Rows& x, std::span<const Slot> slots) {
   slots_ = slots;
   slots_per_token_ = std::ssize(slots) / x.count;
-  group_by_expert(spec, x);
+  group_by_expert(bank, x);
   const std::int64_t rows = std::ssize(input_of_row_);
-  hidden_ = hidden_store_.take(is_gguf(spec.down.dtype) ? 0 : rows, spec.expert_width());
-  outputs_ = output_store_.take(rows, spec.hidden_width());
-  int8_inputs_.reset(rows, input_groups(spec));
-  int8_hidden_.reset(rows, hidden_groups(spec));
+  hidden_ = hidden_store_.take(is_gguf(bank.down.weights.dtype) ? 0 : rows, bank.expert_width());
+  outputs_ = output_store_.take(rows, bank.hidden_width());
+  int8_inputs_.reset(rows, groups_for(bank.up));
+  int8_hidden_.reset(rows, groups_for(bank.down));
 
-  if (is_gguf(spec.gate_up.dtype)) {
+  if (is_gguf(bank.up.weights.dtype)) {
     parallel_for(std::ssize(batches_), 1,
                  [&](std::int64_t i) { quantise_inputs(batches_[i], x.width); });
   }
@@ -105,21 +93,21 @@ void ExpertPass::run(const ExpertsSpec& spec, const Rows& x, std::span<const Slo
     const std::int64_t step =
         2 * columns * batches_[batch].size <= kStagedFloats ? columns : kNarrowestTask;
     for (std::int64_t done = 0; done < columns; done += step) {
-      project_up(spec, batches_[batch], first + done, std::min(step, columns - done));
+      project_up(bank, batches_[batch], first + done, std::min(step, columns - done));
     }
   });
   for_each_task(std::ssize(batches_), outputs_.width, [&](auto batch, auto first, auto columns) {
-    project_down(spec, batches_[batch], first, columns);
+    project_down(bank, batches_[batch], first, columns);
   });
   parallel_for(outputs_.count - first_identity_row_, kTokenGrain, [&](std::int64_t i) {
     const std::int64_t row = first_identity_row_ + i;
     std::copy_n(input_of_row_[row], outputs_.width, outputs_[row].data());
   });
-  if (spec.weight_on_input) std::fill_n(weight_of_row_.begin(), first_identity_row_, 1.0F);
+  if (bank.weight_on_input) std::fill_n(weight_of_row_.begin(), first_identity_row_, 1.0F);
 }
 
 // A counting sort.
-void ExpertPass::group_by_expert(const ExpertsSpec& spec, const Rows& x) {
+void ExpertPass::group_by_expert(const Bank& bank, const Rows& x) {
   std::array<std::int64_t, kMaxExperts> counts{};
   for (const Slot& slot : slots_) {
     if (slot.expert != Slot::kSkipped) ++counts[slot.expert];
@@ -127,7 +115,7 @@ void ExpertPass::group_by_expert(const ExpertsSpec& spec, const Rows& x) {
   std::array<std::int64_t, kMaxExperts> next_row;
   std::int64_t rows = 0;
   batches_.clear();
-  for (int expert = 0; expert < spec.num_experts(); ++expert) {
+  for (int expert = 0; expert < bank.num_experts(); ++expert) {
     next_row[expert] = rows;
     // Even batches, since a short last one would read all the weights for a few rows.
     std::int64_t left = counts[expert];
@@ -139,9 +127,9 @@ void ExpertPass::group_by_expert(const ExpertsSpec& spec, const Rows& x) {
     }
   }
   first_identity_row_ = rows;
-  for (int i = 0; i < spec.identity_experts; ++i) {
-    next_row[spec.num_experts() + i] = rows;
-    rows += counts[spec.num_experts() + i];
+  for (int i = 0; i < bank.identity_experts; ++i) {
+    next_row[bank.num_experts() + i] = rows;
+    rows += counts[bank.num_experts() + i];
   }
   row_of_slot_.resize(slots_.size());
   weight_of_row_.resize(rows);
@@ -161,16 +149,15 @@ void ExpertPass::quantise_inputs(const Batch& batch, std::int64_t width) {
   }
 }
 
-void ExpertPass::project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column,
+void ExpertPass::project_up(const Bank& bank, const Batch& batch, std::int64_t first_column,
                             std::int64_t columns) {
   // A token's row holds its gate and up values, in halves or interleaved as the weights are.
   const std::int64_t stride = 2 * columns;
   alignas(64) std::array<float, kStagedFloats> storage;
-  const std::int64_t step = spec.interleaved ? 2 : 1;
-  const auto project = [&](const Tensor& matrices, const std::optional<Tensor>& scales,
-                           const std::optional<Tensor>& biases, Part part, float* out) {
+  const std::int64_t step = bank.interleaved ? 2 : 1;
+  const auto project = [&](const Projection& projection, float* out) {
     const Rows rows{out, batch.size, step * columns, stride};
-    const Weights weights = weights_of(matrices, scales, gate_up_block(spec), batch.expert, part);
+    const Weights weights = weights_of(projection, batch.expert);
     if (is_gguf(weights.dtype)) {
       multiply_int8(weights, step * first_column, int8_inputs_.batch(batch.first, batch.size),
                     rows);
@@ -179,36 +166,30 @@ void ExpertPass::project_up(const ExpertsSpec& spec, const Batch& batch, std::in
                 std::span(input_of_row_).subspan(batch.first, batch.size), out, stride});
     }
     // The product is linear, so the input's weight can wait until now.
-    for (std::int64_t row = 0; spec.weight_on_input && row < rows.count; ++row) {
+    for (std::int64_t row = 0; bank.weight_on_input && row < rows.count; ++row) {
       for (float& value : rows[row]) value *= weight_of_row_[batch.first + row];
     }
-    const std::int64_t first_bias = part == Part::kFromMiddle ? hidden_.width : 0;
-    add_bias(biases, batch.expert, first_bias + step * first_column, rows);
+    add_bias(projection.bias, batch.expert, step * first_column, rows);
   };
-  project(spec.gate_up, spec.gate_up_scale, spec.gate_up_bias, Part::kFromStart, storage.data());
-  const std::int64_t first_up = spec.up || gate_up_parts(spec) == 2 ? columns : step - 1;
-  if (spec.up) {
-    project(*spec.up, spec.up_scale, spec.up_bias, Part::kFromStart, &storage[first_up]);
-  } else if (gate_up_parts(spec) == 2) {
-    project(spec.gate_up, spec.gate_up_scale, spec.gate_up_bias, Part::kFromMiddle,
-            &storage[first_up]);
-  }
+  const std::int64_t first_up = bank.interleaved ? 1 : bank.activation.has_gate() ? columns : 0;
+  project(bank.interleaved ? *bank.interleaved : bank.gate, storage.data());
+  if (first_up == columns) project(bank.up, &storage[first_up]);
   for (std::int64_t row = 0; row < batch.size; ++row) {
     const float* values = &storage[row * stride];
     std::array<float, kWidestTask> unrounded;
-    const bool is_rounded = is_gguf(spec.down.dtype);
+    const bool is_rounded = is_gguf(bank.down.weights.dtype);
     const std::span<float> hidden = is_rounded
                                         ? std::span(unrounded).first(columns)
                                         : hidden_[batch.first + row].subspan(first_column, columns);
-    activate_row(spec.activation, values, values + first_up, step, hidden);
+    activate_row(bank.activation, values, values + first_up, step, hidden);
     if (is_rounded)
       quantise(hidden, int8_hidden_.batch(batch.first, batch.size), row, first_column);
   }
 }
 
-void ExpertPass::project_down(const ExpertsSpec& spec, const Batch& batch,
-                              std::int64_t first_column, std::int64_t columns) {
-  const Weights weights = weights_of(spec.down, spec.down_scale, down_block(spec), batch.expert);
+void ExpertPass::project_down(const Bank& bank, const Batch& batch, std::int64_t first_column,
+                              std::int64_t columns) {
+  const Weights weights = weights_of(bank.down, batch.expert);
   const Rows out{&outputs_[batch.first][first_column], batch.size, columns, outputs_.stride};
   if (is_gguf(weights.dtype)) {
     multiply_int8(weights, first_column, int8_hidden_.batch(batch.first, batch.size), out);
@@ -219,7 +200,7 @@ void ExpertPass::project_down(const ExpertsSpec& spec, const Batch& batch,
     multiply({weights, first_column, out.width, std::span(inputs).first(batch.size), out.data,
               out.stride});
   }
-  add_bias(spec.down_bias, batch.expert, first_column, out);
+  add_bias(bank.down.bias, batch.expert, first_column, out);
 }
 
 void ExpertPass::add_outputs(std::int64_t token, std::span<float> sum) const {

@@ -7,7 +7,6 @@
 #include "cpu/int8.h"
 #include "cpu/router.h"
 #include "cpu/simd/rows.h"
-#include "moefuse/spec.h"
 
 namespace moefuse::cpu {
 
@@ -15,13 +14,13 @@ namespace moefuse::cpu {
 class ExpertPass {
  public:
   // `slots` has the same number of entries for each row of `x`, and must outlive `add_outputs`.
-  void run(const ExpertsSpec& spec, const Rows& x, std::span<const Slot> slots);
+  void run(const Bank& bank, const Rows& x, std::span<const Slot> slots);
 
   // Adds one token's weighted outputs to `sum`, in slot order.
   void add_outputs(std::int64_t token, std::span<float> sum) const;
 
   // What `run` keeps for each slot.
-  static std::int64_t bytes_per_slot(const ExpertsSpec& spec);
+  static std::int64_t bytes_per_slot(const Bank& bank);
 
  private:
   // Up to `kMaxInputs` adjacent rows that go to one expert.
@@ -31,11 +30,11 @@ class ExpertPass {
     std::int64_t size;
   };
 
-  void group_by_expert(const ExpertsSpec& spec, const Rows& x);
+  void group_by_expert(const Bank& bank, const Rows& x);
   void quantise_inputs(const Batch& batch, std::int64_t width);
-  void project_up(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column,
+  void project_up(const Bank& bank, const Batch& batch, std::int64_t first_column,
                   std::int64_t columns);
-  void project_down(const ExpertsSpec& spec, const Batch& batch, std::int64_t first_column,
+  void project_down(const Bank& bank, const Batch& batch, std::int64_t first_column,
                     std::int64_t columns);
 
   std::span<const Slot> slots_;

@@ -300,20 +300,10 @@ void multiply_unscaled(const Product& product) {
 }  // namespace
 
 void multiply_on_target(const Product& product) {
-  switch (product.weights.dtype) {
-    case DType::kF16:
-      return multiply_unscaled<F16Decoder>(product);
-    case DType::kBF16:
-      return multiply_unscaled<BF16Decoder>(product);
-    case DType::kF8E4M3:
-      return multiply_as<Fp8Decoder>(product);
-    case DType::kF4E2M1x2:
-      return multiply_as<NibbleDecoder<E2M1>>(product);
-    case DType::kI4x2:
-      return multiply_as<NibbleDecoder<Int4>>(product);
-    default:
-      return multiply_unscaled<F32Decoder>(product);
-  }
+  with_code<Scales::kNone>(product.weights.dtype,
+                           [&]<DType kCode>() { multiply_unscaled<Decoder<kCode>>(product); });
+  with_code<Scales::kInTensor>(product.weights.dtype,
+                               [&]<DType kCode>() { multiply_as<Decoder<kCode>>(product); });
 }
 
 const char* target_name() {

@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "core/layout.h"
-#include "moefuse/tensor.h"
+#include "cpu/formats/weights.h"
 
 namespace moefuse::cpu {
 
@@ -14,23 +13,6 @@ namespace moefuse::cpu {
 inline constexpr int kMaxInputs = 64;
 // Calls whose row count is a multiple of this waste no work.
 inline constexpr int kPanelRows = 12;
-
-// Borrowed weights, one row for each output. Strides are in elements.
-struct Weights {
-  const void* data = nullptr;
-  DType dtype = DType::kF32;
-  // A multiple of 16, so that rows are whole vectors.
-  std::int64_t columns = 0;
-  std::int64_t stride = 0;
-  // Of quantised weights: one for each block.
-  const void* scales = nullptr;
-  std::int64_t scale_stride = 0;
-  DType scale_dtype = DType::kF32;
-  ScaleBlock block = {kScaleBlock, kScaleBlock};
-  // Rows are adjacent, and `stride` leads from one column to the next. Products then take a
-  // multiple of 16 rows.
-  bool transposed = false;
-};
 
 struct Product {
   Weights weights;

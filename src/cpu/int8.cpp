@@ -227,20 +227,9 @@ void quantise_on_target(std::span<const float> values, const Int8Batch& batch, s
 
 void multiply_int8_on_target(const Weights& weights, std::int64_t first_row,
                              const Int8Batch& inputs, const Rows& out) {
-  switch (weights.dtype) {
-    case DType::kGgufQ4_0:
-      return multiply_as<Q4_0>(weights, first_row, inputs, out);
-    case DType::kGgufQ4_K:
-      return multiply_as<KQuant<4>>(weights, first_row, inputs, out);
-    case DType::kGgufQ5_K:
-      return multiply_as<KQuant<5>>(weights, first_row, inputs, out);
-    case DType::kGgufQ6_K:
-      return multiply_as<Q6_K>(weights, first_row, inputs, out);
-    case DType::kGgufMxfp4:
-      return multiply_as<Mxfp4>(weights, first_row, inputs, out);
-    default:
-      return multiply_as<Q8_0>(weights, first_row, inputs, out);
-  }
+  with_code<Scales::kInBlocks>(weights.dtype, [&]<DType kCode>() {
+    multiply_as<Gguf<kCode>>(weights, first_row, inputs, out);
+  });
 }
 
 }  // namespace moefuse::cpu::HWY_NAMESPACE

@@ -2,7 +2,6 @@
 #include "distributed/agreement.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <atomic>
 #include <cstring>
@@ -10,6 +9,7 @@
 #include <string>
 
 #include "core/fail.h"
+#include "core/fields.h"
 #include "distributed/wire.h"
 
 namespace moefuse {
@@ -17,73 +17,34 @@ namespace {
 
 constexpr std::size_t kMostWords = 1024;
 
-std::string text_of(const auto& value) { return fmt::format("{}", value); }
+std::string text_of(const auto& value) {
+  if constexpr (requires { moefuse::to_string(value); })
+    return to_string(value);
+  else
+    return fmt::format("{}", value);
+}
+
 std::string text_of(const Tensor& tensor) {
-  return fmt::format("{} {}", to_string(tensor.dtype), to_string(tensor.shape));
-}
-template <typename T>
-std::string text_of(const std::optional<T>& value) {
-  return value ? text_of(*value) : "none";
+  return fmt::format("{} {} on {}", to_string(tensor.dtype), to_string(tensor.shape),
+                     tensor.device.kind == DeviceKind::kCpu ? "cpu" : "cuda");
 }
 
-// Ranks hold different numbers of them.
-std::optional<Tensor> one_expert(std::optional<Tensor> tensor) {
-  if (tensor && tensor->rank() > 0) tensor->shape[0] = 1;
-  return tensor;
+std::string description_of(LayerSpec shard, std::string_view settings) {
+  // Ranks hold different numbers of experts.
+  for_each_tensor(shard.experts, [](const std::string&, Tensor& tensor) { tensor.shape[0] = 1; });
+  std::string text;
+  for_each_value(shard, [&](const std::string& name, const auto& value) {
+    text += fmt::format("{}: {}\n", name, text_of(value));
+  });
+  return text + fmt::format("settings: {}\n", settings);
 }
-
-class Description {
- public:
-  Description(const LayerSpec& shard, std::string_view settings) {
-    const Routing& routing = shard.routing;
-    add("device", shard.experts.gate_up.device.kind == DeviceKind::kCpu ? "cpu" : "cuda");
-    add("num_experts", routing.num_experts);
-    add("top_k", routing.top_k);
-    add("score", to_string(routing.score));
-    add("normalize, norm_min, norm_eps", routing.normalize, routing.norm_min, routing.norm_eps);
-    add("scale", routing.scale);
-    add("num_groups, top_groups, group_top", routing.num_groups, routing.top_groups,
-        routing.group_top);
-    add("router_weight", shard.router_weight, shard.router_has_own_input);
-    add("selection_bias, logit_bias", shard.selection_bias, shard.logit_bias);
-    add("expert_scale, expert_table", shard.expert_scale, shard.expert_table);
-    add("shared, shared_gate", shard.shared.has_value(), shard.shared_gate);
-    add_experts("", shard.experts);
-    if (shard.shared) add_experts("shared.", *shard.shared);
-    add("settings", settings);
-  }
-
-  const std::string& text() const { return text_; }
-
- private:
-  void add(std::string_view name, const auto&... values) {
-    text_ += fmt::format("{}: {}\n", name, fmt::join({text_of(values)...}, ", "));
-  }
-
-  void add_experts(const std::string& prefix, const ExpertsSpec& experts) {
-    const Activation& f = experts.activation;
-    add(prefix + "gate_up", one_expert(experts.gate_up), one_expert(experts.gate_up_scale),
-        one_expert(experts.gate_up_bias));
-    add(prefix + "up", one_expert(experts.up), one_expert(experts.up_scale),
-        one_expert(experts.up_bias));
-    add(prefix + "down", one_expert(experts.down), one_expert(experts.down_scale),
-        one_expert(experts.down_bias));
-    add(prefix + "activation", to_string(f.kind), f.alpha, f.up_bias, f.clamp, f.clamp_after,
-        f.gate_cap, f.up_cap);
-    add(prefix + "precise, weight_on_input", experts.precise, experts.weight_on_input);
-    add(prefix + "identity_experts", experts.identity_experts);
-    add(prefix + "output_scale", experts.output_scale);
-  }
-
-  std::string text_;
-};
 
 }  // namespace
 
 std::int32_t distributed::agree(const LayerSpec& shard, std::string_view settings,
                                 Collectives& collectives, Stream stream) {
   static std::atomic<std::uint32_t> layers_so_far = 0;
-  const std::string text = Description(shard, settings).text();
+  const std::string text = description_of(shard, settings);
   std::vector<std::int32_t> words(kMostWords);
   if (text.size() >= (kMostWords - 1) * sizeof(words[0])) {
     fail("settings: expected a few words, got {} characters", settings.size());

@@ -5,7 +5,7 @@
 
 #include "core/argument.h"
 #include "core/fail.h"
-#include "core/layout.h"
+#include "core/parts.h"
 #include "cuda/launch/ops.h"
 #include "distributed/agreement.h"
 #include "distributed/plan.h"
@@ -70,16 +70,15 @@ struct CollectiveLayer::Parts {
 
   Device device() const { return shard.experts.gate_up.device; }
   bool is_on_gpu() const { return device().kind == DeviceKind::kCuda; }
-  bool sends_fp8() const { return is_on_gpu() && takes_fp8_activations(shard.experts); }
   // In which the back end keeps a slot's output.
   DType slot_dtype() const { return is_on_gpu() ? DType::kBF16 : DType::kF32; }
 
   LayerSpec shard;
   std::shared_ptr<Collectives> collectives;
-  LayerSpec router_spec = distributed::as_router(shard, collectives->rank());
-  Runner router = runner_for(router_spec, device());
+  std::shared_ptr<const detail::RouterRunner> router = router_for(shard);
   Runner experts = runner_for(for_single_slots(shard.experts), device());
   Runner shared = shard.shared ? runner_for(*shard.shared, device()) : nullptr;
+  bool sends_fp8 = is_on_gpu() && Bank(shard.experts).takes_fp8_activations();
   std::int32_t number = 0;
 };
 
@@ -121,9 +120,9 @@ class CollectiveLayer::Parts::Call {
     const std::optional<Choice> record = std::exchange(extras.record, std::nullopt);
     const Choice choice = {wire_.empty(DType::kI32, tokens_, spec_.routing.top_k),
                            wire_.empty(DType::kF32, tokens_, spec_.routing.top_k)};
-    parts_.router->run_router(x_, choice, stream_, extras);
+    parts_.router->route(x_, choice, stream_, extras);
     extras.counts.reset();
-    if (record) parts_.router->run_router(x_, *record, stream_, extras);
+    if (record) parts_.router->route(x_, *record, stream_, extras);
     ids_ = wire_.download<std::int32_t>(choice.ids);
     weights_ = wire_.download<float>(choice.weights);
 
@@ -131,7 +130,7 @@ class CollectiveLayer::Parts::Call {
     shared_weights_.assign(tokens_, 1.0F);
     if (!spec_.shared_gate) return;
     const Tensor gates = wire_.empty(DType::kF32, 1, tokens_);
-    parts_.router->run_shared_gate(x_, gates[0], stream_);
+    parts_.router->gate_shared(x_, gates[0], stream_);
     shared_weights_ = wire_.download<float>(gates);
   }
 
@@ -198,7 +197,7 @@ class CollectiveLayer::Parts::Call {
   // What the back end would make of x. In FP8, a row is the codes and then their scales.
   Tensor encoded_tokens() const {
     if (!parts_.is_on_gpu()) return x_;
-    if (!parts_.sends_fp8()) {
+    if (!parts_.sends_fp8) {
       Tensor rows = wire_.empty(DType::kBF16, tokens_, hidden_);
       convert(x_, rows);
       return rows;
@@ -224,7 +223,7 @@ class CollectiveLayer::Parts::Call {
     const Tensor rows = gathered(tokens, tickets.slice(1, 0, 1));
     Choice choice = {tickets.slice(1, 1, 2), tickets.slice(1, 2, 3)};
     choice.weights.dtype = DType::kF32;
-    if (parts_.sends_fp8()) {
+    if (parts_.sends_fp8) {
       const auto [codes, scales] = as_fp8(rows);
       parts_.experts->run_fp8_experts(codes, scales, choice, outputs, stream_);
     } else {
@@ -330,6 +329,8 @@ class CollectiveLayer::Parts::Call {
 
 CollectiveLayer::CollectiveLayer(LayerSpec shard, std::shared_ptr<Collectives> collectives,
                                  Stream stream) {
+  distributed::validate_shard(shard, collectives->rank());
+  validate_has_data(shard);
   const auto parts = std::make_shared<Parts>(Parts{std::move(shard), std::move(collectives)});
   parts_ = parts;
   warm(DType::kBF16);
@@ -338,7 +339,7 @@ CollectiveLayer::CollectiveLayer(LayerSpec shard, std::shared_ptr<Collectives> c
 
 void CollectiveLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,
                                  const Extras& extras) const {
-  validate_layer_call(parts_->router_spec, x, out, extras);
+  validate_layer_call(spec(), x, out, extras);
   distributed::require_no_scratch(extras);
   if (x.shape[0] > kMostTokens) {
     fail("x: expected at most {} tokens on a rank, got {}", kMostTokens, x.shape[0]);
@@ -348,15 +349,15 @@ void CollectiveLayer::operator()(const Tensor& x, const Tensor& out, Stream stre
 
 void CollectiveLayer::route(const Tensor& x, const Choice& choice, Stream stream,
                             const Extras& extras) const {
-  validate_router_call(parts_->router_spec, x, choice, extras);
+  validate_router_call(spec(), x, choice, extras);
   distributed::require_no_scratch(extras);
-  if (x.shape[0] > 0) parts_->router->run_router(x, choice, stream, extras);
+  if (x.shape[0] > 0) parts_->router->route(x, choice, stream, extras);
 }
 
 void CollectiveLayer::warm(DType dtype) const {
   Argument{"dtype", {.dtype = dtype}}.has_dtype(kFloatTypes);
-  parts_->router->warm(dtype, spec().routing.top_k);
-  parts_->experts->warm(parts_->sends_fp8() ? DType::kF8E4M3 : DType::kBF16, 1);
+  parts_->router->warm(dtype);
+  parts_->experts->warm(parts_->sends_fp8 ? DType::kF8E4M3 : DType::kBF16, 1);
   if (parts_->shared) parts_->shared->warm(dtype, 1);
   if (parts_->is_on_gpu()) cuda::warm_ops(parts_->device().index);
 }

@@ -4,11 +4,13 @@
 
 #include "core/argument.h"
 #include "core/fail.h"
-#include "core/layout.h"
+#include "core/parts.h"
 #include "core/validate.h"
 #include "cuda/launch/ops.h"
 #include "cuda/launch/peers.h"
+#include "cuda/launch/target.h"
 #include "distributed/shard.h"
+#include "layer/runner_for.h"
 
 namespace moefuse {
 namespace {
@@ -24,11 +26,12 @@ void check_ranks(Rank rank) {
 
 Rank rank_of(const Peers& peers) { return {peers.rank, static_cast<int>(peers.buffers.size())}; }
 
-LayerSpec router_of(const LayerSpec& shard, Rank rank) {
+const LayerSpec& checked(const LayerSpec& shard, Rank rank) {
   if (!shard.has_router_weight()) {
     fail("router_weight: expected one for the fast path, which takes no logits, got none");
   }
-  return distributed::as_router(shard, rank);
+  distributed::validate_shard(shard, rank);
+  return shard;
 }
 
 int gpu_of(std::string_view name, const Tensor& tensor) {
@@ -36,14 +39,14 @@ int gpu_of(std::string_view name, const Tensor& tensor) {
     fail("{}: expected a tensor on a GPU for the fast path, got one on {}", name,
          to_string(tensor.device));
   }
-  cuda::require_available(tensor.device.index);
+  cuda::target_of(tensor.device.index);
   return tensor.device.index;
 }
 
 std::shared_ptr<const detail::PeerRunner> make_runner(const LayerSpec& shard, const Peers& peers) {
   check_ranks(rank_of(peers));
   const ExpertRange own = distributed::own_experts(shard, rank_of(peers));
-  validate_has_data(shard.experts);
+  validate_has_data(shard);
   for (void* const buffer : peers.buffers) {
     if (buffer == nullptr || std::bit_cast<std::uintptr_t>(buffer) % kBufferAlignment != 0) {
       fail("buffers: expected multiples of {}, got address {}", kBufferAlignment, buffer);
@@ -62,7 +65,7 @@ std::shared_ptr<const detail::PeerRunner> make_runner(const LayerSpec& shard, co
 
 LayerSpec shard_of(const ExpertsSpec& own, const Routing& routing) {
   validate(own);
-  if (!takes_fp8_activations(own) || own.identity_experts != 0) {
+  if (!Bank(own).takes_fp8_activations() || own.identity_experts != 0) {
     fail("gate_up: expected experts that take FP8 activations, and no identity experts");
   }
   return {.routing = {.num_experts = routing.num_experts, .top_k = routing.top_k}, .experts = own};
@@ -90,20 +93,19 @@ void check_fp8_rows(const Fp8Rows& rows, const Argument& like) {
 
 std::int64_t PeerLayer::buffer_bytes(const LayerSpec& shard, Rank rank, int max_tokens) {
   check_ranks(rank);
-  validate(router_of(shard, rank));
-  return detail::PeerRunner::buffer_bytes(shard, rank, max_tokens);
+  return detail::PeerRunner::buffer_bytes(checked(shard, rank), rank, max_tokens);
 }
 
 PeerLayer::PeerLayer(LayerSpec shard, const Peers& peers)
     : shard_(std::move(shard)),
-      router_(router_of(shard_, rank_of(peers))),
+      router_(router_for(checked(shard_, rank_of(peers)))),
       runner_(make_runner(shard_, peers)) {
   warm(DType::kBF16);
 }
 
 void PeerLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,
                            const Extras& extras) const {
-  validate_layer_call(router_.spec(), x, out, extras);
+  validate_layer_call(shard_, x, out, extras);
   distributed::require_no_scratch(extras);
   runner_->run_layer(x, out, stream, extras);
 }
@@ -111,7 +113,8 @@ void PeerLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,
 void PeerLayer::route(const Tensor& x, const Choice& choice, Stream stream,
                       const Extras& extras) const {
   distributed::require_no_scratch(extras);
-  router_.route(x, choice, stream, extras);
+  validate_router_call(shard_, x, choice, extras);
+  if (x.shape[0] > 0) router_->route(x, choice, stream, extras);
 }
 
 void PeerLayer::warm(DType dtype) const {

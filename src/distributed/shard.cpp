@@ -35,9 +35,9 @@ ExpertRange own_experts(const LayerSpec& shard, Rank rank) {
   return own;
 }
 
-LayerSpec as_router(LayerSpec shard, Rank rank) {
-  shard.experts.identity_experts = shard.routing.num_experts - own_experts(shard, rank).count;
-  return shard;
+void validate_shard(const LayerSpec& shard, Rank rank) {
+  own_experts(shard, rank);
+  validate_beside_experts(shard);
 }
 
 void require_no_scratch(const Extras& extras) {

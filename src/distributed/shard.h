@@ -12,9 +12,8 @@ inline int experts_with_weights(const LayerSpec& shard) {
 // Throws unless the shard has as many experts as `experts_of` gives the rank.
 ExpertRange own_experts(const LayerSpec& shard, Rank rank);
 
-// A layer that routes as the whole one does, and is checked as it would be. The other ranks'
-// experts stand in it as identity experts, so it must not be run.
-LayerSpec as_router(LayerSpec shard, Rank rank);
+// Checks it as the whole layer would be checked.
+void validate_shard(const LayerSpec& shard, Rank rank);
 
 void require_no_scratch(const Extras& extras);
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "cuda/launch/target.h"
 #include "cuda/runtime/context.h"
 #include "cuda/runtime/memo.h"
 #include "graph/operations.h"
@@ -99,7 +100,7 @@ CommandBuffers::CommandBuffers(const Plan& plan, std::span<const int> boundaries
     check_operands(group.outputs, device);
   }
   const bool on_gpu = device.kind == DeviceKind::kCuda;
-  if (on_gpu) cuda::require_available(device.index);
+  if (on_gpu) cuda::target_of(device.index);
 
   const auto shared_host = std::make_shared<const Host>(host);
   const auto make_buffer = [&](std::size_t index) -> Buffer {

@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstddef>
 
 #include "core/fail.h"
+#include "core/fields.h"
 #include "core/validate.h"
 #include "cuda/launch/backend.h"
 #include "layer/ops.h"
@@ -14,57 +14,19 @@
 namespace moefuse::graph {
 namespace {
 
-constexpr std::string_view kHalvesApart =
-    "gate_up: expected each expert's up rows right after its gate rows, got two separate tensors";
-
-// Weights with scales, and any on a GPU, must be one tensor for both projections. Two tensors will
-// do where they are the halves of one. Returns false where they are not.
-bool join(const std::optional<Tensor>& gate, const std::optional<Tensor>& up,
-          std::optional<Tensor>& both) {
-  if (!gate && !up) return true;
-  if (!gate || !up || gate->data == nullptr || gate->dtype != up->dtype ||
-      gate->shape != up->shape || gate->strides != up->strides) {
-    return false;
-  }
-  const std::ptrdiff_t bytes =
-      static_cast<std::byte*>(up->data) - static_cast<std::byte*>(gate->data);
-  const std::int64_t distance = bytes / size_of(gate->dtype);
-  both = gate;
-  both->shape[1] *= 2;
-  // One row of block scales has no stride of its own.
-  if (gate->rank() == 3 && gate->shape[1] == 1) both->strides[1] = distance;
-  return bytes == gate->shape[1] * both->strides[1] * size_of(gate->dtype);
-}
-
-// Only `experts` is set for the experts alone.
-std::optional<LayerSpec> spec_of(const Group& group) {
-  std::optional<Tensor> gate_up = group.find("gate_up");
-  LayerSpec spec;
-  spec.router_weight = group.find("router_weight").value_or(Tensor{});
-  spec.routing = group.routing;
-  spec.selection_bias = group.find("selection_bias");
-  spec.logit_bias = group.find("logit_bias");
-  spec.experts.down = group.find("down").value();
-  spec.experts.activation = group.activation;
-  spec.experts.gate_up_scale = group.find("gate_up_scale");
-  spec.experts.down_scale = group.find("down_scale");
-  spec.experts.gate_up_bias = group.find("gate_up_bias");
-  spec.experts.down_bias = group.find("down_bias");
-  const bool is_joined =
-      gate_up ||
-      (join(group.find("gate"), group.find("up"), gate_up) &&
-       join(group.find("gate_scale"), group.find("up_scale"), spec.experts.gate_up_scale) &&
-       join(group.find("gate_bias"), group.find("up_bias"), spec.experts.gate_up_bias));
-  if (is_joined) {
-    spec.experts.gate_up = *gate_up;
-    return spec;
-  }
-  const bool has_scales = group.find("gate_scale") || group.find("up_scale");
-  if (has_scales || spec.experts.down.device.kind != DeviceKind::kCpu) return std::nullopt;
-  spec.experts.gate_up = group.find("gate").value();
-  spec.experts.gate_up_bias = group.find("gate_bias");
-  spec.experts.up = group.find("up");
-  spec.experts.up_bias = group.find("up_bias");
+// A group's roles are named as the spec's fields are, but that a gate of its own stands for
+// gate_up.
+LayerSpec spec_of(const Group& group) {
+  LayerSpec spec{.routing = group.routing, .experts = {.activation = group.activation}};
+  const auto fill = [&]<typename Field>(std::string_view name, Field& field) {
+    if constexpr (std::is_same_v<Field, Tensor> || std::is_same_v<Field, std::optional<Tensor>>) {
+      std::optional<Tensor> found = group.find(name);
+      if (!found && name.starts_with("gate_up")) found = group.find(std::string(name).erase(4, 3));
+      if (found) field = *found;
+    }
+  };
+  visit_fields(spec, fill);
+  visit_fields(spec.experts, fill);
   return spec;
 }
 
@@ -98,20 +60,19 @@ void check_routing(const Group& group, bool host_converts) {
 }
 
 std::optional<std::string> check_experts(const Group& group, bool host_converts) {
-  std::optional<LayerSpec> spec = spec_of(group);
-  if (!spec) return std::string(kHalvesApart);
+  LayerSpec spec = spec_of(group);
   const Tensor x = without_tokens(group, "x");
   const Tensor out = without_tokens(group, "out");
   if (group.pattern == Pattern::kLayer) {
-    if (host_converts) convert_bias(spec->selection_bias);
-    validate(*spec);
-    validate_layer_call(*spec, x, out);
+    if (host_converts) convert_bias(spec.selection_bias);
+    validate(spec);
+    validate_layer_call(spec, x, out);
   } else {
-    validate(spec->experts);
-    validate_experts_call(spec->experts, x,
+    validate(spec.experts);
+    validate_experts_call(spec.experts, x,
                           {without_tokens(group, "ids"), without_tokens(group, "weights")}, out);
   }
-  return x.device.kind == DeviceKind::kCuda ? cuda::why_unsupported(*spec) : std::nullopt;
+  return x.device.kind == DeviceKind::kCuda ? cuda::why_unsupported(spec) : std::nullopt;
 }
 
 }  // namespace
@@ -160,12 +121,11 @@ std::function<void(Stream)> make_operation(const Group& group) {
       reduce(values, weights, out, stream);
     };
   }
-  const std::optional<LayerSpec> spec = spec_of(group);
-  if (!spec) fail("{}", kHalvesApart);
+  const LayerSpec spec = spec_of(group);
   if (group.pattern == Pattern::kLayer) {
-    return [layer = Layer(*spec), x = view("x"), out](Stream stream) { layer(x, out, stream); };
+    return [layer = Layer(spec), x = view("x"), out](Stream stream) { layer(x, out, stream); };
   }
-  return [experts = Experts(spec->experts), x = view("x"),
+  return [experts = Experts(spec.experts), x = view("x"),
           choice = Choice{view("ids"), view("weights")},
           out](Stream stream) { experts(x, choice, out, stream); };
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "cuda/launch/target.h"
 #include "cuda/runtime/device.h"
 #include "graph/grammar.h"
 #include "graph/legality.h"

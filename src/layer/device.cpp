@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/fail.h"
+#include "cuda/launch/target.h"
 #include "moefuse/tensor.h"
 
 namespace moefuse {
@@ -34,7 +35,7 @@ Device find_device(std::string_view name) {
   if (name == "auto") return best_device();
   const std::optional<int> index = gpu_index(name);
   if (!index) fail("device: expected auto, cpu, cuda or cuda:N, got '{}'", name);
-  cuda::require_available(*index);
+  cuda::target_of(*index);
   return Device::cuda(*index);
 }
 

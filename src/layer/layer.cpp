@@ -37,7 +37,6 @@ void route(const Tensor& logits, const Routing& routing,
   if (logits.device.kind == DeviceKind::kCpu) {
     cpu::route(logits, routing, selection_bias, choice);
   } else {
-    cuda::require_available(logits.device.index);
     cuda::route(logits, routing, selection_bias, choice, stream);
   }
 }
@@ -62,7 +61,8 @@ std::size_t Experts::scratch_bytes(std::int64_t tokens, int top_k) const {
   return runner_->scratch_bytes(tokens, top_k);
 }
 
-Layer::Layer(LayerSpec spec) : spec_(std::move(spec)), runner_(runner_for(spec_, device())) {}
+Layer::Layer(LayerSpec spec)
+    : spec_(std::move(spec)), runner_(runner_for(spec_, device())), router_(router_for(spec_)) {}
 
 void Layer::operator()(const Tensor& x, const Tensor& out, Stream stream,
                        const Extras& extras) const {
@@ -73,12 +73,13 @@ void Layer::operator()(const Tensor& x, const Tensor& out, Stream stream,
 void Layer::route(const Tensor& x, const Choice& choice, Stream stream,
                   const Extras& extras) const {
   validate_router_call(spec_, x, choice, extras);
-  if (has_tokens(x)) runner_->run_router(x, choice, stream, extras);
+  if (has_tokens(x)) router_->route(x, choice, stream, extras);
 }
 
 void Layer::warm(DType dtype) const {
   check_input_dtype(dtype);
   runner_->warm(dtype, spec_.routing.top_k);
+  router_->warm(dtype);
 }
 
 std::size_t Layer::scratch_bytes(std::int64_t tokens) const {

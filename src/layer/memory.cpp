@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "core/argument.h"
-#include "core/layout.h"
+#include "core/fields.h"
+#include "core/parts.h"
 #include "cuda/runtime/device.h"
 #include "moefuse/spec.h"
 #include "moefuse/tensor.h"
@@ -71,8 +72,10 @@ void run_loops(std::span<const Loop> loops, const std::byte* source, std::byte* 
   }
 }
 
-void move_to(Device target, std::optional<Tensor>& tensor) {
-  if (tensor) tensor = tensor->to(target);
+template <typename Spec>
+Spec moved_to(Device target, Spec spec) {
+  for_each_tensor(spec, [&](const std::string&, Tensor& tensor) { tensor = tensor.to(target); });
+  return spec;
 }
 
 }  // namespace
@@ -107,32 +110,7 @@ void copy(const Tensor& source, const Tensor& destination) {
             source.device.kind == DeviceKind::kCuda ? source.device : destination.device);
 }
 
-ExpertsSpec ExpertsSpec::to(Device target) const {
-  ExpertsSpec moved = *this;
-  moved.gate_up = gate_up.to(target);
-  moved.down = down.to(target);
-  move_to(target, moved.gate_up_scale);
-  move_to(target, moved.down_scale);
-  move_to(target, moved.gate_up_bias);
-  move_to(target, moved.down_bias);
-  move_to(target, moved.up);
-  move_to(target, moved.up_bias);
-  move_to(target, moved.up_scale);
-  move_to(target, moved.expert_map);
-  return moved;
-}
-
-LayerSpec LayerSpec::to(Device target) const {
-  LayerSpec moved = *this;
-  if (has_router_weight()) moved.router_weight = router_weight.to(target);
-  moved.experts = experts.to(target);
-  move_to(target, moved.selection_bias);
-  move_to(target, moved.logit_bias);
-  move_to(target, moved.shared_gate);
-  move_to(target, moved.expert_scale);
-  move_to(target, moved.expert_table);
-  if (shared) moved.shared = shared->to(target);
-  return moved;
-}
+ExpertsSpec ExpertsSpec::to(Device target) const { return moved_to(target, *this); }
+LayerSpec LayerSpec::to(Device target) const { return moved_to(target, *this); }
 
 }  // namespace moefuse

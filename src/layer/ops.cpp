@@ -7,6 +7,7 @@
 #include "core/validate.h"
 #include "cpu/ops.h"
 #include "cuda/launch/ops.h"
+#include "cuda/launch/target.h"
 #include "cuda/runtime/device.h"
 
 namespace moefuse {
@@ -27,7 +28,7 @@ void check(const Argument& argument, const Dims& shape, std::string_view axes,
 
 bool needs_gpu(const Tensor& out) {
   if (out.device.kind == DeviceKind::kCpu) return false;
-  cuda::require_available(out.device.index);
+  cuda::target_of(out.device.index);
   return true;
 }
 

@@ -11,6 +11,9 @@ struct ActivationParams {
   bool has_clamp;
   float clamp;
   bool clamp_after;
+#ifndef __METAL_VERSION__
+  constexpr bool operator==(const ActivationParams&) const = default;
+#endif
 };
 
 // These comparisons let NaN through, as PyTorch's clamp does.

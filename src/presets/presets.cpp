@@ -8,6 +8,7 @@
 
 #include "checkpoint/loader/weight_memory.h"
 #include "core/fail.h"
+#include "core/parts.h"
 #include "presets/random.h"
 
 namespace moefuse::checkpoint {
@@ -110,15 +111,13 @@ float weight_deviation(const Tensor& weights, float gain) {
   return gain / std::sqrt(static_cast<float>(weights.shape[weights.rank() - 1]));
 }
 
-void fill_projection(const Tensor& weights, const Tensor& scales, float gain, std::uint64_t seed) {
-  const float mean_scale = weight_deviation(weights, gain) / kFp8Deviation;
-  fill_bell_fp8(weights, seed);
-  fill_uniform_f32(scales, seed + 1, 0.5F * mean_scale, 1.5F * mean_scale);
-}
-
 void fill_experts(const ExpertsSpec& spec, std::uint64_t seed) {
-  fill_projection(spec.gate_up, spec.gate_up_scale.value(), kProjectionDeviation, seed);
-  fill_projection(spec.down, spec.down_scale.value(), kDownGain, seed + 2);
+  for (const Projection& projection : stored_projections(spec)) {
+    const float gain = projection.name == "down" ? kDownGain : kProjectionDeviation;
+    const float mean_scale = weight_deviation(projection.weights, gain) / kFp8Deviation;
+    fill_bell_fp8(projection.weights, seed++);
+    fill_uniform_f32(projection.scales.value(), seed++, 0.5F * mean_scale, 1.5F * mean_scale);
+  }
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "core/layout.h"
+#include "core/parts.h"
 #include "core/threads.h"
 #include "reference/numbers.h"
 #include "reference/reference.h"
@@ -34,10 +34,8 @@ std::span<double> block_of(std::span<double> row, std::size_t begin,
 
 // x @ (weight * scale).T + bias
 Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>& bias,
-              const std::optional<Tensor>& scale = {},
-              const std::optional<ScaleBlock>& scale_block = {}) {
+              const std::optional<Tensor>& scale = {}, ScaleBlock size = {}) {
   const Values scales = scale ? read_values(*scale) : Values();
-  const ScaleBlock size = scale_block.value_or(ScaleBlock{kScaleBlock, kScaleBlock});
   const Values biases = bias ? read_values(*bias) : Values(1, weight.shape[0]);
   Values y(x.rows, weight.shape[0]);
   const int threads = x.rows * weight.num_elements() >= kParallelWork ? thread_count() : 1;
@@ -74,10 +72,6 @@ Values input_for(const Tensor& weights, Values x, Activations activations) {
   return x;
 }
 
-bool has_fp8_activations(const ExpertsSpec& spec, Activations activations) {
-  return activations == Activations::kFp8 && takes_fp8_activations(spec);
-}
-
 double swiglu(double gate, double up, const Activation& activation) {
   const double bound = activation.clamp.value_or(INFINITY);
   const auto swish = [&](double g) { return g / (1 + std::exp(-activation.alpha * g)); };
@@ -108,40 +102,24 @@ double activate(double gate, double up, const Activation& activation) {
   return swiglu(gate, up, activation);
 }
 
-// Part `part` of `parts` equal ones, of one expert's entry in `tensor`. A lone row serves them all.
-std::optional<Tensor> part_of(const std::optional<Tensor>& tensor, int expert, int part = 0,
-                              int parts = 1) {
-  if (!tensor) return std::nullopt;
-  if (tensor->shape[1] == 1) return (*tensor)[expert];
-  const std::int64_t size = tensor->shape[1] / parts;
-  return (*tensor)[expert].slice(0, part * size, (part + 1) * size);
+Values project(const Values& x, const Projection& projection, int expert) {
+  const auto own = [&](const std::optional<Tensor>& all) {
+    return all ? std::optional((*all)[expert]) : std::nullopt;
+  };
+  return linear(x, projection.weights[expert], own(projection.bias), own(projection.scales),
+                projection.block.value_or(ScaleBlock{}));
 }
 
-Values run_expert(const ExpertsSpec& spec, int expert, const Values& x, Activations activations) {
-  const bool quantised = has_fp8_activations(spec, activations);
-  const int parts = gate_up_parts(spec);
-  const auto project = [&](int part) {
-    const std::int64_t rows = spec.gate_up.shape[1] / parts;
-    return linear(x, spec.gate_up[expert].slice(0, part * rows, (part + 1) * rows),
-                  part_of(spec.gate_up_bias, expert, part, parts),
-                  part_of(spec.gate_up_scale, expert, part, parts), gate_up_block(spec));
-  };
-  const Values gate = project(0);
-  Values up = parts == 2 ? project(1) : gate;
-  if (spec.up) {
-    up = linear(x, (*spec.up)[expert], part_of(spec.up_bias, expert),
-                part_of(spec.up_scale, expert), gate_up_block(spec));
-  }
-  Values hidden(x.rows, spec.expert_width());
+// `x` is already what gate and up get, so that a weight on the input comes after its rounding.
+Values run_expert(const Bank& bank, int expert, const Values& x, Activations activations) {
+  const bool quantised = activations == Activations::kFp8 && bank.takes_fp8_activations();
+  Values hidden = project(x, bank.up, expert);
+  const Values gate = bank.activation.has_gate() ? project(x, bank.gate, expert) : hidden;
   for (std::size_t i = 0; i < hidden.values.size(); ++i) {
-    hidden.values[i] = spec.interleaved
-                           ? activate(gate.values[2 * i], up.values[2 * i + 1], spec.activation)
-                           : activate(gate.values[i], up.values[i], spec.activation);
+    hidden.values[i] = activate(gate.values[i], hidden.values[i], bank.activation);
   }
   if (quantised) quantise(hidden);
-  Values y =
-      linear(input_for(spec.down, hidden, activations), spec.down[expert],
-             part_of(spec.down_bias, expert), part_of(spec.down_scale, expert), down_block(spec));
+  Values y = project(input_for(bank.down.weights, hidden, activations), bank.down, expert);
   if (quantised) {
     for (double& value : y.values) value = round_to_bf16(value);
   }
@@ -181,7 +159,8 @@ Values logits(const LayerSpec& spec, const Values& x) {
 Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const Values& weights,
                Activations activations) {
   Values input = input_for(spec.gate_up, x, activations);
-  if (has_fp8_activations(spec, activations)) quantise(input);
+  const Bank bank(spec);
+  if (activations == Activations::kFp8 && bank.takes_fp8_activations()) quantise(input);
 
   Values out(x.rows, x.columns);
   const int count = spec.num_experts() + spec.identity_experts;
@@ -197,7 +176,7 @@ Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const V
         gathered(i, h) = weight * (is_identity ? x : input)(uses[i].token, h);
       }
     }
-    const Values y = is_identity ? gathered : run_expert(spec, expert, gathered, activations);
+    const Values y = is_identity ? gathered : run_expert(bank, expert, gathered, activations);
     for (std::int64_t i = 0; i < y.rows; ++i) {
       const double weight = spec.weight_on_input ? 1 : uses[i].weight;
       for (std::int64_t h = 0; h < y.columns; ++h) out(uses[i].token, h) += weight * y(i, h);

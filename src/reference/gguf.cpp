@@ -45,8 +45,10 @@ double weight(DType format, Bytes block, int i) {
     case DType::kGgufQ6_K:
       return f16_at(block + 208) * signed_at(block + 192 + i / 16) *
              (field(block, 4, 64, i) + 16 * field(block + 128, 2, 32, i) - 32);
-    default:
+    case DType::kGgufMxfp4:
       return std::ldexp(e2m1_value(field(block + 1, 4, 16, i)), block[0] - 127);
+    default:
+      return kNan;
   }
 }
 

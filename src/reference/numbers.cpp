@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kLargestE4M3 = 448;
 
-struct Format {
+struct FloatLayout {
   int exponent_bits;
   int mantissa_bits;
   bool has_infinity;
@@ -22,32 +22,32 @@ struct Format {
   constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
 };
 
-constexpr Format kF16{5, 10, true};
-constexpr Format kBF16{8, 7, true};
-constexpr Format kE4M3{4, 3, false};
-constexpr Format kE2M1{2, 1, false, false};
+constexpr FloatLayout kF16{5, 10, true};
+constexpr FloatLayout kBF16{8, 7, true};
+constexpr FloatLayout kE4M3{4, 3, false};
+constexpr FloatLayout kE2M1{2, 1, false, false};
 
-double magnitude(Format format, int exponent, int mantissa) {
-  const int one = 1 << format.mantissa_bits;
-  if (exponent == (1 << format.exponent_bits) - 1) {
-    if (format.has_infinity) return mantissa == 0 ? kInfinity : kNan;
-    if (format.has_nan && mantissa == one - 1) return kNan;
+double magnitude(FloatLayout layout, int exponent, int mantissa) {
+  const int one = 1 << layout.mantissa_bits;
+  if (exponent == (1 << layout.exponent_bits) - 1) {
+    if (layout.has_infinity) return mantissa == 0 ? kInfinity : kNan;
+    if (layout.has_nan && mantissa == one - 1) return kNan;
   }
   return std::ldexp(exponent == 0 ? mantissa : one + mantissa,
-                    std::max(exponent, 1) - format.bias() - format.mantissa_bits);
+                    std::max(exponent, 1) - layout.bias() - layout.mantissa_bits);
 }
 
 // The value of every code. It takes no heap, because its first use may be in a parallel loop.
-template <Format kFormat>
+template <FloatLayout kLayout>
 struct Table {
-  std::array<double, 2 << (kFormat.exponent_bits + kFormat.mantissa_bits)> values;
+  std::array<double, 2 << (kLayout.exponent_bits + kLayout.mantissa_bits)> values;
 
   Table() {
     std::size_t code = 0;
     for (const double sign : {1.0, -1.0}) {
-      for (int exponent = 0; exponent < 1 << kFormat.exponent_bits; ++exponent) {
-        for (int mantissa = 0; mantissa < 1 << kFormat.mantissa_bits; ++mantissa) {
-          values[code++] = sign * magnitude(kFormat, exponent, mantissa);
+      for (int exponent = 0; exponent < 1 << kLayout.exponent_bits; ++exponent) {
+        for (int mantissa = 0; mantissa < 1 << kLayout.mantissa_bits; ++mantissa) {
+          values[code++] = sign * magnitude(kLayout, exponent, mantissa);
         }
       }
     }
@@ -59,9 +59,9 @@ const Element* row_of(const Tensor& tensor, std::int64_t row) {
   return static_cast<const Element*>(tensor.data) + row * tensor.strides[0];
 }
 
-template <Format kFormat>
+template <FloatLayout kLayout>
 double value_of(unsigned code) {
-  static const Table<kFormat> kTable;
+  static const Table<kLayout> kTable;
   return kTable.values[code];
 }
 
@@ -72,9 +72,9 @@ void decode(const Tensor& tensor, std::int64_t row, std::span<double> values, De
   for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = value(codes[i * step]);
 }
 
-template <typename Code, Format kFormat>
+template <typename Code, FloatLayout kLayout>
 void look_up(const Tensor& tensor, std::int64_t row, std::span<double> values) {
-  decode<Code>(tensor, row, values, [](Code code) { return value_of<kFormat>(code); });
+  decode<Code>(tensor, row, values, [](Code code) { return value_of<kLayout>(code); });
 }
 
 template <typename Decode>
@@ -87,10 +87,10 @@ void decode_nibbles(const Tensor& tensor, std::int64_t row, std::span<double> va
 }
 
 // Knows no largest value.
-double round_to(Format format, double value) {
+double round_to(FloatLayout layout, double value) {
   if (value == 0 || !std::isfinite(value)) return value;
-  const int exponent = std::max(std::ilogb(value), 1 - format.bias());
-  const double step = std::ldexp(1.0, exponent - format.mantissa_bits);
+  const int exponent = std::max(std::ilogb(value), 1 - layout.bias());
+  const double step = std::ldexp(1.0, exponent - layout.mantissa_bits);
   return std::nearbyint(value / step) * step;
 }
 

@@ -6,7 +6,7 @@
 
 #include "core/refusal.h"
 #include "cuda/jit/jit_fixture.h"
-#include "cuda/launch/ops.h"
+#include "cuda/launch/programs.h"
 #include "cuda/runtime/device.h"
 #include "graph/boundaries.h"
 #include "graph/plans.h"
@@ -187,8 +187,7 @@ TEST_P(Buffers, RunTheActivationAndTheReduceAsTheHostWould) {
 
 TEST(Ops, CompileForTheGpuWithoutSpills) {
   if (const auto reason = cuda::why_skip_nvrtc()) GTEST_SKIP() << *reason;
-  const cuda::Program program = cuda::ops_program();
-  const std::string log = cuda::compile({&program, 1})[0].log;
+  const std::string log = cuda::compile(cuda::ops_program(cuda::kHopper)).log;
   EXPECT_THAT(log,
               testing::ContainsRegex("moefuse_activate[^0-9]*0 bytes stack frame, 0 bytes spill"));
   EXPECT_THAT(log,

@@ -253,7 +253,7 @@ def test_kimi_k3_has_situ_experts_of_a_latent_width(tmp_path):
         ({"quantization_config": {"quant_method": "modelopt"}}, 'quant_method: .* got "modelopt"'),
         (compressed("nvfp4-pack-quantized"), 'format: .* got "nvfp4-pack-quantized"'),
         (compressed("pack-quantized", group_size=128), "group_size: expected 32, got 128"),
-        (compressed("pack-quantized", num_bits=8), "num_bits: expected 4, got 8"),
+        (compressed("pack-quantized", num_bits=3), "num_bits: expected the bits .*, got 3"),
         (compressed("pack-quantized", symmetric=False), "symmetric: expected true, got false"),
         (fp8_config([128, 128]) | {"expert_dtype": "int4"}, 'expert_dtype: .* got "int4"'),
         ({"hidden_act": "gelu"}, 'hidden_act: expected silu, swish or situ, got "gelu"'),

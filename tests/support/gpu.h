@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "cuda/launch/target.h"
 #include "cuda/runtime/device.h"
 
 namespace moefuse::test {

@@ -73,9 +73,15 @@ void check_activations(const Config& group) {
   if (!inputs->is_on("dynamic")) inputs->refuse("dynamic", "true");
 }
 
-void check_weights(const Config& group, std::string_view type, int bits) {
-  group.require_if_present("weights.type", type);
-  require_value(group, "weights.num_bits", bits);
+void check_weights(const Config& group, bool is_integer, int usual_bits) {
+  group.require_if_present("weights.type", is_integer ? "int" : "float");
+  const int bits = group.option("weights.num_bits", usual_bits);
+  if (std::ranges::none_of(kFormats, [&](const Format& format) {
+        return format.scales == Scales::kInTensor && format.is_integer() == is_integer &&
+               format.bits() == bits;
+      })) {
+    group.refuse("weights.num_bits", "the bits of a format that moefuse has");
+  }
   if (bits == 4) require_value(group, "weights.group_size", int{kSmallScaleBlock});
   require_value(group, "weights.symmetric", true);
   if (group.is_on("weights.dynamic")) group.refuse("weights.dynamic", "false");
@@ -88,7 +94,8 @@ ScaleBlock read_strategy(const Config& group) {
   const auto strategy = group.find<std::string>("weights.strategy");
   if (strategy == "block") return read_scale_block(group, "weights.block_structure");
   if (strategy == "channel") return {.rows = 1};
-  if (strategy != "tensor") group.refuse("weights.strategy", "block, channel or tensor");
+  if (strategy == "group") return {1, group.option("weights.group_size", kSmallScaleBlock)};
+  if (strategy != "tensor") group.refuse("weights.strategy", "block, group, channel or tensor");
   return {};
 }
 
@@ -97,26 +104,25 @@ ScaleBlock read_strategy(const Config& group) {
 Quantisation read_compressed_tensors(const Config& options) {
   const auto format = options.option<std::string>("format", {});
   Quantisation quantisation{.scale_suffix = "_scale"};
-  if (format == "pack-quantized") {
-    quantisation.four_bit = DType::kI4x2;
-  } else if (format == "mxfp4-pack-quantized") {
-    quantisation.four_bit = DType::kF4E2M1x2;
+  const bool is_integer = format == "pack-quantized" || format == "int-quantized";
+  if (is_integer || format == "mxfp4-pack-quantized") {
+    quantisation.packs_integers = is_integer;
   } else if (format != "float-quantized") {
-    options.refuse("format", "float-quantized, pack-quantized or mxfp4-pack-quantized");
+    options.refuse("format",
+                   "float-quantized, int-quantized, pack-quantized or mxfp4-pack-quantized");
   }
 
   std::optional<ScaleBlock> block;
   for (const Config& group : that_may_apply(options.entries("config_groups"))) {
     group.require_if_present("format", format);
-    check_weights(group, format == "pack-quantized" ? "int" : "float",
-                  quantisation.four_bit ? 4 : 8);
+    check_weights(group, is_integer, format.ends_with("pack-quantized") ? 4 : 8);
     check_activations(group);
-    if (quantisation.four_bit) continue;
+    if (quantisation.packs_integers && !group.has("weights.strategy")) continue;
     const ScaleBlock own = read_strategy(group);
     if (block && (own.rows != block->rows || own.columns != block->columns)) {
       group.refuse("weights", "the strategy and block of the groups before it");
     }
-    block = quantisation.fp8_block = own;
+    block = quantisation.fp8_block = quantisation.packed_block = own;
   }
   return quantisation;
 }

@@ -20,7 +20,7 @@ Quantisation read_fp8(const Config& model, const Config& options) {
   for (const Config* const config : {&model, &options}) {
     const auto dtype = config->option<std::string>("expert_dtype", "fp8", "fp8");
     if (dtype != "fp4" && dtype != "fp8") config->refuse("expert_dtype", "fp8 or fp4");
-    if (dtype == "fp4") quantisation.four_bit = DType::kF4E2M1x2;
+    if (dtype == "fp4") quantisation.packs_integers = false;
   }
   return quantisation;
 }
@@ -46,7 +46,7 @@ Quantisation read_quantisation(const Config& config, const Description& descript
   require_plain_modules(*options, description);
   const auto method = options->find<std::string>("quant_method");
   if (method == "fp8" || method == "mxfp8") return read_fp8(config, *options);
-  if (method == "mxfp4") return {.scale_suffix = "_scales", .four_bit = DType::kF4E2M1x2};
+  if (method == "mxfp4") return {.scale_suffix = "_scales", .packs_integers = false};
   if (method == "compressed-tensors") return read_compressed_tensors(*options);
   options->refuse("quant_method", "fp8, mxfp8, mxfp4 or compressed-tensors");
 }

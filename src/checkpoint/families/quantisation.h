@@ -6,19 +6,25 @@
 #include <string_view>
 
 #include "checkpoint/files/config.h"
-#include "core/layout.h"
+#include "core/parts.h"
 
 namespace moefuse::checkpoint {
 
 struct Description;
 
 struct Quantisation {
-  // The FP8 weights that share a scale. A side of 0 is the whole axis.
+  // The weights that share a scale, in FP8 and in other formats. A side of 0 is the whole axis.
   ScaleBlock fp8_block = {kScaleBlock, kScaleBlock};
+  ScaleBlock packed_block = {1, kSmallScaleBlock};
   // Added to a matrix's name to give its scales'.
   std::string_view scale_suffix = "_scale_inv";
-  // What packed matrices hold, if there are any.
-  std::optional<DType> four_bit = {};
+  // Whether integer tensors hold integer codes or floating-point ones, if they hold any.
+  std::optional<bool> packs_integers = {};
+
+  bool allows(const Format& format) const {
+    return !format.is_quantised() || format.code == DType::kF8E4M3 ||
+           packs_integers == format.is_integer();
+  }
 };
 
 // Refuses by name the methods and options that are not implemented.

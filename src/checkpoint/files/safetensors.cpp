@@ -26,23 +26,17 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 // A file starts with its header's length.
 constexpr std::int64_t kLengthBytes = sizeof(std::uint64_t);
 
-using Format = std::pair<DType, std::string_view>;
-constexpr std::array<Format, 7> kFormats = {{{DType::kF32, "F32"},
-                                             {DType::kF16, "F16"},
-                                             {DType::kBF16, "BF16"},
-                                             {DType::kF8E4M3, "F8_E4M3"},
-                                             {DType::kF8E8M0, kE8M0},
-                                             {DType::kI32, "I32"},
-                                             {DType::kI64, "I64"}}};
+using Spelling = std::pair<DType, std::string_view>;
+constexpr std::array<Spelling, 7> kSpellings = {{{DType::kF32, "F32"},
+                                                 {DType::kF16, "F16"},
+                                                 {DType::kBF16, "BF16"},
+                                                 {DType::kF8E4M3, "F8_E4M3"},
+                                                 {DType::kF8E8M0, kE8M0},
+                                                 {DType::kI32, "I32"},
+                                                 {DType::kI64, "I64"}}};
 
 std::string_view format_of(DType dtype) {
-  return std::ranges::find(kFormats, dtype, &Format::first)->second;
-}
-
-std::optional<std::int64_t> element_bytes(std::string_view format) {
-  if (is_plain_bytes(format)) return 1;
-  const auto* const known = std::ranges::find(kFormats, format, &Format::second);
-  return known == kFormats.end() ? std::nullopt : std::optional(size_of(known->first));
+  return std::ranges::find(kSpellings, dtype, &Spelling::first)->second;
 }
 
 std::optional<Shape> read_sizes(const json& entry, const char* key) {
@@ -58,10 +52,9 @@ std::optional<Shape> read_sizes(const json& entry, const char* key) {
 }
 
 void check_bytes(const StoredTensor& tensor) {
-  const std::optional<std::int64_t> element = element_bytes(tensor.format);
-  if (!element) return;
+  if (tensor.element_bytes() == 0) return;
   // In double, so that it cannot wrap round.
-  auto expected = static_cast<double>(*element);
+  auto expected = static_cast<double>(tensor.element_bytes());
   for (const std::int64_t size : tensor.shape) expected *= static_cast<double>(size);
   if (expected != static_cast<double>(tensor.bytes)) {
     fail_in(tensor.file->path(), "{}: expected {} bytes for {} [{}], got {}", tensor.name, expected,
@@ -134,6 +127,12 @@ DType StoredTensor::dtype(std::span<const DType> choices) const {
   }
   fail_in<ArgumentError>(file->path(), "{}: expected dtype {}, got {}", name,
                          fmt::join(names, " or "), format);
+}
+
+std::int64_t StoredTensor::element_bytes() const {
+  if (format == "U8" || format == "I8") return 1;
+  const auto* const known = std::ranges::find(kSpellings, format, &Spelling::second);
+  return known == kSpellings.end() ? 0 : size_of(known->first);
 }
 
 StoredTensor StoredTensor::slice(std::int64_t begin, std::int64_t end) const {

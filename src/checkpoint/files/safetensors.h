@@ -20,9 +20,6 @@ using Shape = std::vector<std::int64_t>;
 
 inline constexpr std::string_view kE8M0 = "F8_E8M0";
 
-// Whether the format is U8 or I8, which hold 4-bit values or E8M0 scales.
-inline bool is_plain_bytes(std::string_view format) { return format == "U8" || format == "I8"; }
-
 // A tensor in a file. Its bytes lie inside the file, and in a known format they fit its shape.
 struct StoredTensor {
   std::shared_ptr<const File> file;
@@ -35,6 +32,8 @@ struct StoredTensor {
 
   // Throws for a format that is not among `choices`.
   DType dtype(std::span<const DType> choices) const;
+  // Zero for a format that is not known.
+  std::int64_t element_bytes() const;
   // Entries `[begin, end)` of the first axis.
   StoredTensor slice(std::int64_t begin, std::int64_t end) const;
   // The address need not be aligned.

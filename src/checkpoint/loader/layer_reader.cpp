@@ -99,7 +99,7 @@ std::optional<Tensor> LayerReader::read_floats(std::string_view name, const Dims
 }
 
 // Each own expert's matrices in turn.
-std::vector<Matrix> LayerReader::take_matrices(const Bank& bank,
+std::vector<Matrix> LayerReader::take_matrices(const StoredBank& bank,
                                                const std::vector<std::string_view>& names,
                                                const Shape& shape) const {
   const auto take_one = [&](std::string_view name, std::int64_t expert, const Shape& whole) {
@@ -138,7 +138,7 @@ std::vector<Matrix> LayerReader::take_matrices(const Bank& bank,
   return parts;
 }
 
-ExpertsSpec LayerReader::read_experts(const Bank& bank, std::optional<Device> device) const {
+ExpertsSpec LayerReader::read_experts(const StoredBank& bank, std::optional<Device> device) const {
   const ExpertNames& names = bank.names;
   const std::int64_t hidden =
       description_.latent_width != 0 ? description_.latent_width : description_.hidden_width;

@@ -30,7 +30,7 @@ class LayerReader {
 
  private:
   // Routed experts, or the shared one.
-  struct Bank {
+  struct StoredBank {
     const ExpertNames& names;
     const Activation& activation;
     std::int64_t count = 1;
@@ -46,9 +46,10 @@ class LayerReader {
   const StoredTensor& take(std::string_view name, const Shape& shape) const;
   std::optional<Tensor> read_floats(std::string_view name, const Dims& shape,
                                     std::optional<Device> device) const;
-  std::vector<Matrix> take_matrices(const Bank& bank, const std::vector<std::string_view>& names,
+  std::vector<Matrix> take_matrices(const StoredBank& bank,
+                                    const std::vector<std::string_view>& names,
                                     const Shape& shape) const;
-  ExpertsSpec read_experts(const Bank& bank, std::optional<Device> device) const;
+  ExpertsSpec read_experts(const StoredBank& bank, std::optional<Device> device) const;
   Tensor read_router(std::optional<Device> device) const;
   Tensor read_selection_bias(std::optional<Device> device) const;
 

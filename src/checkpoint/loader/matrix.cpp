@@ -13,9 +13,7 @@
 namespace moefuse::checkpoint {
 namespace {
 
-constexpr std::array kWideTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E4M3};
 constexpr std::array kStoredScaleTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E8M0};
-constexpr ScaleBlock kFourBitBlock = {1, kSmallScaleBlock};
 
 std::int64_t blocks(std::int64_t size, std::int64_t side) {
   return side == 0 ? 1 : (size + side - 1) / side;
@@ -47,40 +45,47 @@ StoredTensor take_scales(Store& store, const Quantisation& quantisation, const s
   return scales;
 }
 
-Matrix take_four_bit(Store& store, const std::string& name, DType dtype, Shape shape) {
-  const StoredTensor& values = store.take(name);
-  if (dtype == DType::kI4x2) {
-    values.dtype(std::array{DType::kI32});
-    shape.back() /= 8;
-  } else if (!is_plain_bytes(values.format)) {
-    fail_in<ArgumentError>(values.file->path(), "{}: expected dtype U8 or I8, got {}", name,
-                           values.format);
-  } else if (name.ends_with("_blocks")) {
+// Of a matrix of `shape` whose codes lie in elements of the file's dtype.
+Shape stored_shape(const StoredTensor& values, const Format& format, Shape shape, bool transposed) {
+  const std::int64_t codes =
+      values.element_bytes() / size_of(format.code) * values_per_element(format.code);
+  if (values.name.ends_with("_blocks")) {
     shape.back() /= kSmallScaleBlock;
-    shape.push_back(kSmallScaleBlock / 2);
-  } else {
-    shape.back() /= 2;
+    shape.push_back(kSmallScaleBlock);
   }
-  require_shape(values, shape);
-  return {.values = values, .dtype = dtype, .block = kFourBitBlock};
+  shape.back() /= codes;
+  if (transposed && !format.is_quantised()) std::swap(shape.back(), shape[shape.size() - 2]);
+  return shape;
 }
 
+// The values' dtype and shape tell the format. Where they leave a choice, config.json has told
+// whether the codes are integers.
 Matrix take_values(Store& store, const Quantisation& quantisation, const std::string& name,
-                   Shape shape, bool transposed) {
-  if (const std::optional<DType> dtype = quantisation.four_bit) {
-    // It repeats the shape that config.json gave.
-    if (store.contains(name + "_shape")) store.take(name + "_shape");
-    for (const char* suffix : {"_packed", "_blocks"}) {
-      if (store.contains(name + suffix)) return take_four_bit(store, name + suffix, *dtype, shape);
-    }
-    if (is_plain_bytes(store.take(name).format)) return take_four_bit(store, name, *dtype, shape);
+                   const Shape& shape, bool transposed) {
+  // It repeats the shape that config.json gave.
+  if (store.contains(name + "_shape")) store.take(name + "_shape");
+  std::string stored = name;
+  for (const char* suffix : {"_packed", "_blocks"}) {
+    if (store.contains(name + suffix)) stored = name + suffix;
   }
-  const StoredTensor& values = store.take(name);
-  const DType dtype = transposed ? values.dtype(kFloatTypes) : values.dtype(kWideTypes);
-  if (transposed) std::swap(shape.back(), shape[shape.size() - 2]);
-  require_shape(values, shape);
+  const StoredTensor& values = store.take(stored);
+  const Format* chosen = nullptr;
+  for (const Format& format : kFormats) {
+    if (!format.is_held_in(values.format) || !quantisation.allows(format)) continue;
+    if (!chosen || values.shape == stored_shape(values, format, shape, transposed))
+      chosen = &format;
+  }
+  if (chosen == nullptr || (transposed && stored == name && chosen->is_quantised())) {
+    fail_in<ArgumentError>(values.file->path(),
+                           "{}: expected a dtype that fits config.json, got {}", stored,
+                           values.format);
+  }
+  require_shape(values, stored_shape(values, *chosen, shape, transposed));
   return {
-      .values = values, .dtype = dtype, .block = quantisation.fp8_block, .transposed = transposed};
+      .values = values,
+      .dtype = chosen->code,
+      .block = chosen->code == DType::kF8E4M3 ? quantisation.fp8_block : quantisation.packed_block,
+      .transposed = transposed && !chosen->is_quantised()};
 }
 
 Tensor load_scales(const std::vector<Matrix>& parts, std::int64_t count,
@@ -118,7 +123,7 @@ Matrix Matrix::slice(std::int64_t begin, std::int64_t end) const {
 Matrix take_matrix(Store& store, const Quantisation& quantisation, const std::string& name,
                    Shape shape, bool transposed) {
   Matrix matrix = take_values(store, quantisation, name, shape, transposed);
-  if (size_of(matrix.dtype) == 1) {
+  if (find_format(matrix.dtype)->is_quantised()) {
     matrix.scales = take_scales(store, quantisation, name, std::move(shape), matrix.block);
   }
   return matrix;
@@ -144,8 +149,8 @@ Projection load_projection(const std::vector<Matrix>& parts, const Dims& shape,
     stack.parts.push_back(part.values);
   }
   const Tensor weights = mapped ? stack.map() : stack.load(device);
-  if (!first.scales) return {first.transposed ? weights.transposed() : weights};
-  return {weights, load_scales(parts, shape[0], device)};
+  if (!first.scales) return {"", first.transposed ? weights.transposed() : weights};
+  return {"", weights, load_scales(parts, shape[0], device)};
 }
 
 }  // namespace moefuse::checkpoint

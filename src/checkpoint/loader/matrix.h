@@ -37,11 +37,6 @@ Matrix take_matrix(Store& store, const Quantisation& quantisation, const std::st
 void require_shape(const StoredTensor& tensor, const Shape& shape,
                    std::string_view source = "config.json");
 
-struct Projection {
-  Tensor weights;
-  std::optional<Tensor> scales = {};
-};
-
 // Whether the CPU could use the values where they lie in their file.
 bool can_be_mapped(const std::vector<Matrix>& parts);
 

@@ -18,11 +18,10 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/gemm.h"
+#include "cpu/formats/weights.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/vectors-inl.h"
 #include "math/formats.h"
-#include "moefuse/spec.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
@@ -88,19 +87,26 @@ class Scaled : public Codes<Code, kValues> {
   std::uint64_t block_shift_ = 0;
 };
 
-struct F32Decoder : Unscaled<float> {
+// Each format that is not GGUF's specialises it.
+template <DType kCode>
+struct Decoder;
+
+template <>
+struct Decoder<DType::kF32> : Unscaled<float> {
   HWY_INLINE Vector operator()(std::int64_t column) const {
     return hn::LoadU(Floats(), at(column));
   }
 };
 
-struct F16Decoder : Unscaled<std::uint16_t> {
+template <>
+struct Decoder<DType::kF16> : Unscaled<std::uint16_t> {
   HWY_INLINE Vector operator()(std::int64_t column) const {
     return widen_f16(hn::LoadU(LanesOf<std::uint16_t>(), at(column)));
   }
 };
 
-struct BF16Decoder : Unscaled<std::uint16_t> {
+template <>
+struct Decoder<DType::kBF16> : Unscaled<std::uint16_t> {
   HWY_INLINE Vector operator()(std::int64_t column) const {
     const auto codes = hn::LoadU(LanesOf<std::uint16_t>(), at(column));
     return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), codes)));
@@ -108,8 +114,8 @@ struct BF16Decoder : Unscaled<std::uint16_t> {
 };
 
 // An e4m3 code's fields, moved into an F16's, stand for 1/256 of its value, subnormals included.
-class Fp8Decoder : public Scaled<std::int8_t> {
- public:
+template <>
+struct Decoder<DType::kF8E4M3> : Scaled<std::int8_t> {
   static constexpr std::int64_t run_length(const Weights& weights) {
     return std::min(weights.block.columns, kLongestRun);
   }
@@ -133,15 +139,15 @@ class Fp8Decoder : public Scaled<std::int8_t> {
   float scale_ = 0;
 };
 
-// `Format::values` turns codes from 0 to 15 into what they stand for.
-template <typename Format>
+// `Values::values` turns codes from 0 to 15 into what they stand for.
+template <typename Values>
 class NibbleDecoder : public Scaled<std::uint8_t, 2> {
  public:
   static constexpr std::int64_t run_length(const Weights& /*weights*/) { return kSmallScaleBlock; }
 
   HWY_INLINE void start_run(const Weights& weights, std::int64_t column) {
     factors_ = hn::Set(Floats(), scale_at(weights, column));
-    if constexpr (kHasTable) factors_ = hn::Mul(Format::values(lane_numbers()), factors_);
+    if constexpr (kHasTable) factors_ = hn::Mul(Values::values(lane_numbers()), factors_);
   }
 
   HWY_INLINE Vector operator()(std::int64_t column) const {
@@ -155,7 +161,7 @@ class NibbleDecoder : public Scaled<std::uint8_t, 2> {
     if constexpr (kHasTable) {
       return hn::TableLookupLanes(factors_, hn::IndicesFromVec(Floats(), codes));
     } else {
-      return hn::Mul(Format::values(codes), factors_);
+      return hn::Mul(Values::values(codes), factors_);
     }
   }
 
@@ -181,7 +187,8 @@ class NibbleDecoder : public Scaled<std::uint8_t, 2> {
   Vector factors_;
 };
 
-struct E2M1 {
+template <>
+struct Decoder<DType::kF4E2M1x2> : NibbleDecoder<Decoder<DType::kF4E2M1x2>> {
   HWY_INLINE static Vector values(hn::Vec<Words> codes) {
     // Read as normal numbers, the subnormals 0 and 0.5 come out as 0.5 and 0.75.
     const auto fields = hn::Add(hn::And(codes, hn::Set(Words(), 7)), hn::Set(Words(), 2 * 126));
@@ -192,7 +199,8 @@ struct E2M1 {
   }
 };
 
-struct Int4 {
+template <>
+struct Decoder<DType::kI4x2> : NibbleDecoder<Decoder<DType::kI4x2>> {
   HWY_INLINE static Vector values(hn::Vec<Words> codes) {
     const Vector stored = hn::ConvertTo(Floats(), hn::BitCast(LanesOf<std::int32_t>(), codes));
     return hn::Sub(stored, hn::Set(Floats(), 8.0F));

@@ -1,6 +1,6 @@
-// GGUF's block formats, whose layouts are in docs/numerics.md. `Format::decode(rows, use)` reads
-// one block from each of `kLanes` rows, a row to a lane, and calls `use(run, column)` for each run
-// of weights in it, from left to right. It reads no byte outside those blocks.
+// GGUF's block formats, whose layouts are in docs/numerics.md. `Gguf<code>::decode(rows, use)`
+// reads one block from each of `kLanes` rows, a row to a lane, and calls `use(run, column)` for
+// each run of weights in it, from left to right. It reads no byte outside those blocks.
 //
 // Highway includes this file once for each instruction set, which the guard allows.
 #if defined(MOEFUSE_CPU_GGUF_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -69,7 +69,11 @@ HWY_INLINE Quad with_high_bits(Quad codes, const Quad& high, int shift) {
   return codes;
 }
 
-struct Q8_0 {
+template <DType kCode>
+struct Gguf;
+
+template <>
+struct Gguf<DType::kGgufQ8_0> {
   static constexpr int kColumns = 32;
   static constexpr int kBytes = 34;
   using Decoded = Run<32, kSignedCodes>;
@@ -81,7 +85,8 @@ struct Q8_0 {
   }
 };
 
-struct Q4_0 {
+template <>
+struct Gguf<DType::kGgufQ4_0> {
   static constexpr int kColumns = 32;
   static constexpr int kBytes = 18;
   using Decoded = Run<32, 15>;
@@ -96,7 +101,8 @@ struct Q4_0 {
   }
 };
 
-struct Mxfp4 {
+template <>
+struct Gguf<DType::kGgufMxfp4> {
   static constexpr int kColumns = 32;
   static constexpr int kBytes = 17;
   using Decoded = Run<32, 24>;
@@ -124,7 +130,6 @@ struct Mxfp4 {
   }
 };
 
-// Q4_K and Q5_K.
 template <int kBits>
 struct KQuant {
   static constexpr int kColumns = 256;
@@ -161,7 +166,13 @@ struct KQuant {
   }
 };
 
-struct Q6_K {
+template <>
+struct Gguf<DType::kGgufQ4_K> : KQuant<4> {};
+template <>
+struct Gguf<DType::kGgufQ5_K> : KQuant<5> {};
+
+template <>
+struct Gguf<DType::kGgufQ6_K> {
   static constexpr int kColumns = 256;
   static constexpr int kBytes = 210;
   using Decoded = Run<16, 63>;

@@ -22,7 +22,8 @@ std::vector<Binary> Compiler::compile(std::span<const Program> programs,
 
 Compiler::Slot& Compiler::slot_for(const Program& program, const std::filesystem::path& folder) {
   const std::scoped_lock lock(slots_mutex_);
-  return slots_[{folder.string(), program.name, program.source}];
+  return slots_[{folder.string(), program.name,
+                 std::string(program.architecture) + program.source}];
 }
 
 std::string Compiler::key_of(const Program& program) const {
@@ -32,6 +33,7 @@ std::string Compiler::key_of(const Program& program) const {
     key.append(std::to_string(part.size())).append("\n").append(part).append("\n");
   };
   add(nvrtc().identity);
+  add(program.architecture);
   add(program.name);
   add(program.source);
   add(std::to_string(headers_.size()));

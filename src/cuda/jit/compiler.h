@@ -40,7 +40,7 @@ class Compiler {
 
   std::vector<Header> headers_;
   std::mutex slots_mutex_;
-  // By folder, name and source.
+  // By folder, name, and architecture with source.
   std::map<std::tuple<std::string, std::string, std::string>, Slot> slots_;
 };
 

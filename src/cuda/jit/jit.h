@@ -16,6 +16,7 @@ struct Program {
   std::string purpose;
   // Compile-time parameters, then an #include of embedded headers, named as they are under src/.
   std::string source;
+  std::string_view architecture = "sm_90a";
 };
 
 struct Binary {
@@ -29,6 +30,7 @@ struct Binary {
 
 // Builds the programs side by side. Throws `DeviceError` if NVRTC is missing or rejects one.
 std::vector<Binary> compile(std::span<const Program> programs);
+inline Binary compile(const Program& program) { return compile({&program, 1})[0]; }
 
 // MOEFUSE_CACHE_DIR, or else moefuse/ in the XDG cache folder. Empty if there is neither.
 std::filesystem::path cache_directory();

@@ -79,7 +79,7 @@ SharedLibrary find_library() {
 
 std::vector<const char*> flags_for(int major, int minor) {
   std::vector<const char*> flags = {
-      "--gpu-architecture=sm_90a", "--std=c++20", "--device-as-default-execution-space",
+      "--std=c++20", "--device-as-default-execution-space",
       // A multiply and add that is fused in one variant and not in another would change the bits.
       "--fmad=false", "--ptxas-options=--verbose", "--ptxas-options=--warn-on-spills",
       // A file in the working directory is no part of the cache key, so it must not be included.
@@ -145,8 +145,11 @@ Binary Nvrtc::build(const Program& program, std::span<const Header> headers) con
   const std::unique_ptr<rtc::Handle, int (*)(rtc::Handle*)> owner(
       &handle, functions.destroy_program.unchecked);
 
+  const std::string architecture = fmt::format("--gpu-architecture={}", program.architecture);
+  std::vector<const char*> all = flags;
+  all.push_back(architecture.c_str());
   const int status =
-      functions.compile_program.unchecked(handle, static_cast<int>(flags.size()), flags.data());
+      functions.compile_program.unchecked(handle, static_cast<int>(all.size()), all.data());
   Binary binary{.cubin = {}, .log = log_of(functions, handle)};
   if (status != 0) {
     fail<DeviceError>("NVRTC {}.{} could not compile the {} kernel (error {}):\n{}", major, minor,

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdint>
 
-#include "core/layout.h"
 #include "cuda/launch/configs.h"
 #include "cuda/runtime/device.h"
 
@@ -16,56 +15,31 @@ constexpr std::int64_t kRowAlignment = 16;
 // Takes any row or column number to 0.
 constexpr std::uint8_t kWholeAxisShift = 31;
 
-// Which of a tensor's rows make one matrix: all, one of two runs, or one of two that alternate.
-struct Part {
-  int index = 0;
-  int count = 1;
-  bool alternates = false;
-
-  // A lone row serves every part.
-  Tensor of(const Tensor& tensor) const {
-    if (tensor.shape[1] == 1) return tensor;
-    const std::int64_t rows = tensor.shape[1] / count;
-    const std::int64_t first = alternates ? index : index * rows;
-    Tensor part = tensor.slice(1, first, first + rows);
-    if (alternates) part.strides[1] *= count;
-    return part;
-  }
-};
-
 std::uint8_t shift_for(std::int64_t side, std::int64_t blocks) {
   return blocks == 1 ? kWholeAxisShift : std::countr_zero(static_cast<std::uint64_t>(side));
 }
 
-MatrixWeights matrix_weights(const Tensor& weights, const std::optional<Tensor>& scales,
-                             const std::optional<ScaleBlock>& block,
-                             const std::optional<Tensor>& bias, Part part, RowForm form) {
+// `boxed` are the weights that a tile loads: the projection's own, or gate's and up's together.
+MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, RowForm form) {
   MatrixWeights matrix{};
-  // A box cannot skip elements of its first axis, so the kernel parts alternating columns itself.
-  matrix.map =
-      is_transposed(weights)
-          ? box_map((part.alternates ? weights : part.of(weights)).transposed(), kColumnBoxSide)
-          : box_map(part.of(weights), kHalfRows, form);
-  if (scales && block) {
-    const Tensor own = part.of(*scales);
-    matrix.scales = own.data;
-    matrix.scale_expert_stride = own.strides[0];
-    matrix.scale_row_stride = own.strides[1];
-    matrix.scale_row_shift = shift_for(block->rows, own.shape[1]);
-    matrix.scale_column_shift = shift_for(block->columns, own.shape[2]);
+  matrix.map = is_transposed(boxed) ? box_map(boxed.transposed(), kColumnBoxSide)
+                                    : box_map(projection.weights, kHalfRows, form);
+  if (const std::optional<Tensor>& scales = projection.scales) {
+    matrix.scales = scales->data;
+    matrix.scale_expert_stride = scales->strides[0];
+    matrix.scale_row_stride = scales->strides[1];
+    matrix.scale_row_shift = shift_for(projection.block.value().rows, scales->shape[1]);
+    matrix.scale_column_shift = shift_for(projection.block.value().columns, scales->shape[2]);
   }
-  if (bias) {
-    const Tensor own = part.of(*bias);
-    matrix.bias = matrix_of(own);
-    matrix.bias_stride = static_cast<int>(own.strides[1]);
-  }
+  matrix.bias = matrix_of(projection.bias);
+  if (projection.bias) matrix.bias_stride = static_cast<int>(projection.bias->strides[1]);
   return matrix;
 }
 
 }  // namespace
 
 Matrix matrix_of(const Tensor& tensor) {
-  return {tensor.data, tensor.rank() == 2 ? tensor.strides[0] : 0, element_of(tensor.dtype)};
+  return {tensor.data, tensor.rank() == 2 ? tensor.strides[0] : 0, tensor.dtype};
 }
 
 Matrix matrix_of(const std::optional<Tensor>& tensor) {
@@ -100,20 +74,12 @@ TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form) {
       make_tensor_map(tensor.device.index, tensor.data, sizes, strides, box, fetch));
 }
 
-BankWeights bank_weights(const ExpertsSpec& experts) {
-  const RowForm form = row_form(experts);
-  const int parts = experts.activation.has_gate() && !experts.up ? 2 : 1;
-  const std::optional<ScaleBlock> block = gate_up_block(experts);
-  const auto gate_up = [&](int part) {
-    return matrix_weights(experts.gate_up, experts.gate_up_scale, block, experts.gate_up_bias,
-                          {part, parts, experts.interleaved}, form);
-  };
-  return {{gate_up(0),
-           experts.up
-               ? matrix_weights(*experts.up, experts.up_scale, block, experts.up_bias, {}, form)
-               : gate_up(parts - 1),
-           matrix_weights(experts.down, experts.down_scale, down_block(experts), experts.down_bias,
-                          {}, form)}};
+BankWeights bank_weights(const Bank& bank) {
+  const RowForm form = row_form(bank);
+  // A box cannot skip elements of its first axis, so the kernel parts alternating columns itself.
+  return {{matrix_weights(bank.gate, bank.interleaved.value_or(bank.gate).weights, form),
+           matrix_weights(bank.up, bank.interleaved.value_or(bank.up).weights, form),
+           matrix_weights(bank.down, bank.down.weights, form)}};
 }
 
 }  // namespace moefuse::cuda

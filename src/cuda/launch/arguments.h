@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "core/parts.h"
 #include "cuda/kernels/params/arguments.h"
-#include "moefuse/spec.h"
 
 namespace moefuse::cuda {
 
@@ -19,6 +19,6 @@ bool has_aligned_rows(const Tensor& tensor);
 // takes.
 TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form = RowForm::kBf16);
 
-BankWeights bank_weights(const ExpertsSpec& experts);
+BankWeights bank_weights(const Bank& bank);
 
 }  // namespace moefuse::cuda

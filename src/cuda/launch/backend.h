@@ -1,4 +1,4 @@
-// The Hopper back end's entry points. Arguments arrive validated.
+// The GPU back end's entry points. Arguments arrive validated.
 #pragma once
 
 #include <memory>
@@ -8,20 +8,22 @@
 
 #include "core/runner.h"
 #include "cuda/jit/jit.h"
+#include "cuda/launch/target.h"
 
 namespace moefuse::cuda {
 
 void route(const Tensor& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream);
 
-// These read MOEFUSE_SWAP_AB, and throw `ArgumentError` for what the GPU kernels do not implement.
-std::unique_ptr<detail::Runner> make_runner(const ExpertsSpec& spec);
-std::unique_ptr<detail::Runner> make_runner(const LayerSpec& spec);
+// It reads MOEFUSE_SWAP_AB, and throws `ArgumentError` for what the GPU kernels do not implement.
+std::unique_ptr<detail::Runner> make_runner(LayerParts parts, int device);
+std::unique_ptr<detail::RouterRunner> make_runner(Router router, int device);
 
-// What keeps `spec` off the GPU, if anything. Like `programs`, it needs shapes alone and no GPU.
-std::optional<std::string> why_unsupported(const LayerSpec& spec);
+// What keeps a layer off the GPU, if anything. Like `programs`, it needs shapes alone and no GPU.
+std::optional<std::string> why_unsupported(const LayerParts& parts);
+inline auto why_unsupported(const LayerSpec& spec) { return why_unsupported(LayerParts(spec)); }
 
 // All that the layer compiles for inputs of dtype `input`, whatever T is.
-std::vector<Program> programs(const LayerSpec& spec, DType input);
+std::vector<Program> programs(const LayerSpec& spec, DType input, const Target& target = kHopper);
 
 }  // namespace moefuse::cuda

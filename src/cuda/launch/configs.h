@@ -1,20 +1,39 @@
-// From a spec to its kernels' compile-time parameters. These need shapes alone, and no GPU.
+// From a layer's parts to its kernels' compile-time parameters. These need shapes alone, and no
+// GPU.
 #pragma once
 
-#include <optional>
-
+#include "core/parts.h"
 #include "cuda/kernels/params/config.h"
-#include "moefuse/spec.h"
+#include "moefuse/layer.h"
 
 namespace moefuse::cuda {
 
-Element element_of(DType dtype);
-RowForm row_form(const ExpertsSpec& experts);
+// What a call can change about its kernels.
+struct CallKind {
+  DType x;
+  DType router_input;
+  int top_k;
+  bool aligned;
 
-// For a choice made from logits of dtype `logits`.
-RoutingConfig routing_config(const Routing& routing, Logits logits, bool has_selection_bias);
+  static CallKind of(const Tensor& x, const Extras& extras, int top_k);
+  bool operator==(const CallKind&) const = default;
+};
+
+struct RouterConfig {
+  InputConfig input;
+  RoutingConfig routing;
+};
+
+struct KernelConfig : RouterConfig {
+  ExpertsConfig experts;
+  // With peers, it replaces MOEFUSE_PATIENCE of sync.cuh.
+  int patience = 0;
+};
+
+RowForm row_form(const Bank& bank);
+RouterConfig router_config(const Router& router, CallKind call);
 // For ids and weights from the caller.
-RoutingConfig given_routing_config(int num_experts, int top_k);
-ExpertsConfig experts_config(const LayerSpec& spec);
+RouterConfig given_choice_config(int num_ids, CallKind call);
+KernelConfig kernel_config(const LayerParts& parts, CallKind call);
 
 }  // namespace moefuse::cuda

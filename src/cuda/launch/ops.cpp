@@ -4,7 +4,7 @@
 
 #include "cuda/kernels/params/ops.h"
 #include "cuda/launch/arguments.h"
-#include "cuda/launch/configs.h"
+#include "cuda/launch/programs.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/memo.h"
 
@@ -24,8 +24,7 @@ struct Kernels {
 const Kernels& kernels_of(int device) {
   static Memo<int, Kernels> kernels;
   return kernels.get(device, [&] {
-    const Program program = ops_program();
-    const std::vector<char> cubin = compile({&program, 1})[0].cubin;
+    const std::vector<char> cubin = compile(ops_program(target_of(device))).cubin;
     return Kernels{Kernel(device, cubin, "moefuse_activate"),
                    Kernel(device, cubin, "moefuse_reduce"), Kernel(device, cubin, "moefuse_gather"),
                    Kernel(device, cubin, "moefuse_quantize")};
@@ -52,12 +51,6 @@ void launch(const Kernel& kernel, int device, const Params& params, Stream strea
 
 }  // namespace
 
-Program ops_program() {
-  return {.name = "ops",
-          .purpose = "a layer's small operations on their own",
-          .source = "#include \"cuda/kernels/ops/elementwise.cuh\"\n"};
-}
-
 void activate(const Tensor& gate, const Tensor& up, math::ActivationParams params,
               const Tensor& out, Stream stream) {
   const int device = out.device.index;
@@ -67,7 +60,7 @@ void activate(const Tensor& gate, const Tensor& up, math::ActivationParams param
 
 void reduce(const Tensor& values, const Tensor& weights, const Tensor& out, Stream stream) {
   const int device = out.device.index;
-  const ReduceParams params = {.values = {values.data, values.strides[0], element_of(values.dtype)},
+  const ReduceParams params = {.values = {values.data, values.strides[0], values.dtype},
                                .weights = matrix_of(weights),
                                .out = output_of(out),
                                .slot_stride = values.strides[1],

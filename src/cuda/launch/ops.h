@@ -1,7 +1,6 @@
 // A layer's small operations on their own. Arguments arrive validated, and not empty.
 #pragma once
 
-#include "cuda/jit/jit.h"
 #include "math/activation.h"
 #include "moefuse/tensor.h"
 
@@ -14,8 +13,5 @@ void gather(const Tensor& source, const Tensor& rows, const Tensor& out, Stream 
 void quantize(const Tensor& x, const Tensor& codes, const Tensor& scales, Stream stream);
 // Compiles and loads them all.
 void warm_ops(int device);
-
-// One program serves every shape, dtype and activation.
-Program ops_program();
 
 }  // namespace moefuse::cuda

@@ -29,12 +29,12 @@ cuda::WorkspaceLayout layout_of(const LayerSpec& shard, int ranks, int max_token
       shard, {DType::kBF16, DType::kBF16, shard.routing.top_k, true}, ranks, max_tokens);
   // That of the first rank, so that all have one size.
   config.experts.num_experts = cuda::ceil_div(config.experts.first_identity, ranks);
-  const int limit = cuda::max_chunk_tokens(config.routing, config.experts);
+  const int limit = cuda::max_chunk_tokens(config);
   if (max_tokens < 1 || max_tokens > limit) {
     fail("max_tokens: expected 1 to {} for this layer on {} ranks, got {}", limit, ranks,
          max_tokens);
   }
-  return cuda::lay_out_workspace(config.routing, config.experts, max_tokens, true, base);
+  return cuda::lay_out_workspace(config, max_tokens, true, base);
 }
 
 // A rank's buffer starts with the counters.
@@ -46,10 +46,10 @@ std::int64_t bytes_of(const cuda::WorkspaceLayout& layout) {
 
 cuda::KernelConfig PeerRunner::config(const LayerSpec& shard, cuda::CallKind call, int ranks,
                                       int max_tokens) {
-  cuda::KernelConfig config = cuda::kernel_config(shard, call);
+  cuda::KernelConfig config = cuda::kernel_config(LayerParts(shard), call);
   // Here a shard without a router weight stands for experts alone.
   if (!shard.has_router_weight()) {
-    config.routing = cuda::given_routing_config(shard.routing.num_experts, call.top_k);
+    config.routing.logits = cuda::Logits::kNone;
   }
   config.experts.first_identity = shard.routing.num_experts - shard.experts.identity_experts;
   config.experts.peers = {ranks, max_tokens};
@@ -61,8 +61,9 @@ std::int64_t PeerRunner::buffer_bytes(const LayerSpec& shard, Rank rank, int max
 }
 
 PeerRunner::PeerRunner(LayerSpec shard, ExpertRange own, Peers peers)
-    : constants_(cuda::constant_params(shard)),
+    : constants_(cuda::constant_params(LayerParts(shard))),
       shard_(std::move(shard)),
+      router_(shard_),
       peers_(std::move(peers)),
       status_(cuda::allocate_mapped(device(), sizeof(std::uint32_t))) {
   void* const buffer = peers_.buffers[peers_.rank];
@@ -87,7 +88,7 @@ PeerRunner::PeerRunner(LayerSpec shard, ExpertRange own, Peers peers)
 void PeerRunner::run_layer(const Tensor& x, const Tensor& out, Stream stream,
                            const Extras& extras) const {
   cuda::Launch launch = begin(x);
-  launch.add_router(shard_, x, extras);
+  launch.add_router(router_, x, extras);
   launch.add_experts(x, out);
   run(cuda::CallKind::of(x, extras, shard_.routing.top_k), launch, stream);
 }
@@ -115,8 +116,9 @@ const cuda::LayerKernel& PeerRunner::kernel_for(cuda::CallKind call) const {
   return kernels_.get(call, [&] {
     cuda::KernelConfig whole = config(shard_, call, ranks(), peers_.max_tokens);
     whole.patience = patience_for(peers_.timeout_seconds);
-    whole.blocks = peers_.blocks;
-    return cuda::LayerKernel(device(), whole, constants_.router_weight);
+    cuda::Target target = cuda::target_of(device());
+    if (peers_.blocks > 0) target.multiprocessors = peers_.blocks;
+    return cuda::LayerKernel(device(), target, whole, constants_.router_weight);
   });
 }
 

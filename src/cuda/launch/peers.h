@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "cuda/launch/call.h"
+#include "cuda/launch/layer_kernel.h"
 #include "cuda/runtime/memo.h"
 #include "moefuse/distributed.h"
 
@@ -36,6 +37,7 @@ class PeerRunner {
 
   cuda::LayerParams constants_;
   LayerSpec shard_;
+  Router router_;
   Peers peers_;
   std::shared_ptr<void> status_;
   mutable cuda::Memo<cuda::CallKind, cuda::LayerKernel> kernels_;

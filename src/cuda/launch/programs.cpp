@@ -15,12 +15,12 @@ template <typename Enum>
 std::string enumerator(std::string_view type, Enum value) {
   return fmt::format("{}{{{}}}", type, static_cast<int>(value));
 }
-std::string literal(Element value) { return enumerator("Element", value); }
+std::string literal(DType value) { return enumerator("DType", value); }
 std::string literal(Logits value) { return enumerator("Logits", value); }
-std::string literal(ScoreKind value) { return enumerator("ScoreKind", value); }
+std::string literal(Score value) { return enumerator("Score", value); }
 std::string literal(RowForm value) { return enumerator("RowForm", value); }
 std::string literal(WeightLayout value) { return enumerator("WeightLayout", value); }
-std::string literal(Formula value) { return enumerator("Formula", value); }
+std::string literal(ActivationKind value) { return enumerator("ActivationKind", value); }
 
 template <typename... Fields>
 std::string braced(const Fields&... fields);
@@ -56,28 +56,20 @@ std::string literal(const PeersConfig& config) {
   return braced(ranks, max_tokens);
 }
 
-std::string definition(const ExpertsConfig& config) {
-  const auto& [hidden, num_experts, first_identity, routed, shared, has_bias, has_shared_gate,
-               has_expert_map, output_scale, peers] = config;
-  return fmt::format("constexpr ExpertsConfig kExperts = {};\n",
-                     braced(hidden, num_experts, first_identity, routed, shared, has_bias,
-                            has_shared_gate, has_expert_map, output_scale, peers));
+std::string literal(const ExpertsConfig& config) {
+  const auto& [hidden, experts, first_identity, routed, shared, bias, map, scale, peers] = config;
+  return braced(hidden, experts, first_identity, routed, shared, bias, map, scale, peers);
 }
 
-std::string definition(const RoutingConfig& config) {
-  const auto& [num_experts, top_k, logits, score, has_selection_bias, normalize, norm_min, norm_eps,
-               scale, num_groups, top_groups, group_top] = config;
-  return fmt::format("constexpr RoutingConfig kRouting = {};\n",
-                     braced(num_experts, top_k, logits, score, has_selection_bias, normalize,
-                            norm_min, norm_eps, scale, num_groups, top_groups, group_top));
+std::string literal(const Routing& routing) {
+  const auto& [experts, k, score, normalize, min, eps, scale, groups, top_groups, group_top] =
+      routing;
+  return braced(experts, k, score, normalize, min, eps, scale, groups, top_groups, group_top);
 }
 
-std::string definition(const InputConfig& config) {
-  const auto& [x, router_width, router_input, router_weight, has_logit_bias, logit_bias,
-               shared_gate, aligned] = config;
-  return fmt::format("constexpr InputConfig kInput = {};\n",
-                     braced(x, router_width, router_input, router_weight, has_logit_bias,
-                            logit_bias, shared_gate, aligned));
+std::string literal(const InputConfig& config) {
+  const auto& [x, width, input, weight, has_bias, bias, gate, gate_width, aligned] = config;
+  return braced(x, width, input, weight, has_bias, bias, gate, gate_width, aligned);
 }
 
 template <typename... Fields>
@@ -85,30 +77,44 @@ std::string braced(const Fields&... fields) {
   return fmt::format("{{{}}}", fmt::join({literal(fields)...}, ", "));
 }
 
-std::string source(std::string_view definitions, std::string_view header) {
+std::string preamble(const RouterConfig& config, const Target& target, std::string_view more = "") {
+  const RoutingConfig& routing = config.routing;
   return fmt::format(
       "#include \"cuda/kernels/params/config.h\"\n"
-      "namespace moefuse::cuda {{\n{}}}\n"
-      "#include \"cuda/kernels/{}\"\n",
-      definitions, header);
+      "namespace moefuse::cuda {{\n"
+      "constexpr int kSharedBytes = {};\n"
+      "constexpr InputConfig kInput = {};\n"
+      "constexpr RoutingConfig kRouting = {};\n{}}}\n",
+      target.shared_bytes, literal(config.input),
+      braced(Routing(routing), routing.logits, routing.has_selection_bias), more);
+}
+
+std::string include(std::string_view folder, std::string_view file) {
+  return fmt::format("#include \"cuda/kernels/{}/{}\"\n", folder, file);
 }
 
 }  // namespace
 
-Program layer_program(const InputConfig& input, const RoutingConfig& routing,
-                      const ExpertsConfig& experts, int patience) {
-  std::string definitions = definition(input) + definition(routing) + definition(experts);
-  if (experts.shared.width == 0) definitions += "#define MOEFUSE_BANKS 1\n";
-  if (patience > 0) definitions += fmt::format("#define MOEFUSE_PATIENCE {}\n", patience);
-  return {.name = "layer",
-          .purpose = "router, experts and combine in one launch: persistent, on TMA and wgmma",
-          .source = source(definitions, "sm90/layer_kernel.cuh")};
+Program layer_program(const KernelConfig& config, const Target& target) {
+  std::string more =
+      fmt::format("constexpr ExpertsConfig kExperts = {};\n", literal(config.experts));
+  if (config.experts.shared.width == 0) more += "#define MOEFUSE_BANKS 1\n";
+  if (config.patience > 0) more += fmt::format("#define MOEFUSE_PATIENCE {}\n", config.patience);
+  return {"layer", "router, experts and combine in one launch: persistent, on TMA and wgmma",
+          preamble(config, target, more) + include(target.generation, "layer_kernel.cuh"),
+          target.architecture};
 }
 
-Program route_program(const RoutingConfig& routing) {
-  return {.name = "route",
-          .purpose = "top-k, for when the router runs alone",
-          .source = source(definition(routing), "ops/route.cuh")};
+Program route_program(const RouterConfig& config, const Target& target) {
+  std::string source = preamble(config, target, "#define MOEFUSE_BANKS 1\n");
+  if (config.input.has_router()) source += include(target.generation, "router_kernel.cuh");
+  return {"route", "logits and top-k, for when the router runs alone",
+          source + include("ops", "route.cuh"), target.architecture};
+}
+
+Program ops_program(const Target& target) {
+  return {"ops", "a layer's small operations on their own", include("ops", "elementwise.cuh"),
+          target.architecture};
 }
 
 }  // namespace moefuse::cuda

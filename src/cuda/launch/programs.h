@@ -2,14 +2,14 @@
 #pragma once
 
 #include "cuda/jit/jit.h"
-#include "cuda/kernels/params/config.h"
+#include "cuda/launch/configs.h"
+#include "cuda/launch/target.h"
 
 namespace moefuse::cuda {
 
-// moefuse_layer. `patience` replaces that of sync.cuh, unless it is 0.
-Program layer_program(const InputConfig& input, const RoutingConfig& routing,
-                      const ExpertsConfig& experts, int patience);
-// moefuse_route.
-Program route_program(const RoutingConfig& routing);
+Program layer_program(const KernelConfig& config, const Target& target);
+Program route_program(const RouterConfig& config, const Target& target);
+// One serves every shape, dtype and activation.
+Program ops_program(const Target& target);
 
 }  // namespace moefuse::cuda

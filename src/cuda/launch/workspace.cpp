@@ -5,13 +5,10 @@
 #include <cstdint>
 
 #include "cuda/runtime/counters.h"
-#include "moefuse/spec.h"
 
 namespace moefuse::cuda {
 namespace {
 
-// Enough for the weights' traffic to be small beside the arithmetic.
-constexpr int kMaxChunkTokens = 16384;
 static_assert(sizeof(std::uint32_t) * (kMaxChunkTokens * (kMaxTopK + 1) / kMaxSwappedTokens +
                                        kMaxExperts * (kCounterStride + 1)) <
                   kMaxCounterBytes * 3 / 4,
@@ -45,8 +42,10 @@ class Carver {
 
 }  // namespace
 
-WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsConfig& experts,
-                                  int tokens, bool ids_may_repeat, WorkspaceBase base) {
+WorkspaceLayout lay_out_workspace(const KernelConfig& config, int tokens, bool ids_may_repeat,
+                                  WorkspaceBase base) {
+  const RoutingConfig& routing = config.routing;
+  const ExpertsConfig& experts = config.experts;
   const bool has_peers = experts.peers.ranks > 0;
   const int slots = tokens * routing.top_k;
   // Those that the experts here may get.
@@ -91,7 +90,7 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
   buffers.expert_slots = carver.take<std::int32_t>(listed_experts, buffers.slot_capacity);
   buffers.logits =
       carver.take<float>(routing.logits == Logits::kOwn ? tokens : 0, routing.num_experts);
-  buffers.shared_weights = carver.take<float>(experts.has_shared_gate ? tokens : 0);
+  buffers.shared_weights = carver.take<float>(config.input.has_shared_gate() ? tokens : 0);
   routed.input =
       has_peers ? carver.take_rows(routed_form, all_tokens, experts.hidden) : buffers.converted;
   routed.intermediate = carver.take_rows(routed_form, all_slots, experts.routed.width);
@@ -104,11 +103,11 @@ WorkspaceLayout lay_out_workspace(const RoutingConfig& routing, const ExpertsCon
   return {buffers, {counter_bytes, carver.used()}};
 }
 
-int max_chunk_tokens(const RoutingConfig& routing, const ExpertsConfig& experts) {
+int max_chunk_tokens(const KernelConfig& config) {
   int tokens = kMaxChunkTokens;
-  while (tokens * routing.top_k * experts.peers.ranks > kMaxChunkTokens * kMaxTopK) tokens /= 2;
-  while (tokens > 1 &&
-         lay_out_workspace(routing, experts, tokens, true).size.bytes > kMaxWorkspaceBytes) {
+  while (tokens * config.routing.top_k * config.experts.peers.ranks > kMaxChunkTokens * kMaxTopK)
+    tokens /= 2;
+  while (tokens > 1 && lay_out_workspace(config, tokens, true).size.bytes > kMaxWorkspaceBytes) {
     tokens /= 2;
   }
   return tokens;

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "cuda/jit/nvrtc.h"
 #include "cuda/runtime/context.h"
 
 namespace moefuse::cuda {
@@ -14,9 +13,6 @@ namespace {
 struct Gpu {
   int handle = 0;
   DeviceInfo info;
-  int major = 0;
-  int minor = 0;
-  std::atomic<bool> known_available = false;
   // Retained on first use, because a context takes hundreds of megabytes, and never released.
   std::atomic<cu::Handle> context = nullptr;
 };
@@ -32,9 +28,9 @@ void describe(int index, Gpu& gpu) {
   driver().device_get_name(name.data(), name.size() - 1, gpu.handle);
   gpu.info = {.name = name.data(),
               .multiprocessors = attribute(cu::kMultiprocessorCount),
-              .l2_bytes = attribute(cu::kL2CacheSize)};
-  gpu.major = attribute(cu::kComputeCapabilityMajor);
-  gpu.minor = attribute(cu::kComputeCapabilityMinor);
+              .l2_bytes = attribute(cu::kL2CacheSize),
+              .architecture = 10 * attribute(cu::kComputeCapabilityMajor) +
+                              attribute(cu::kComputeCapabilityMinor)};
 }
 
 std::vector<Gpu> find_gpus() {
@@ -63,23 +59,6 @@ Gpu& gpu_at(int device) {
   return all[device];
 }
 
-void check_usable(const Gpu& gpu) {
-  if (gpu.major != 9 || gpu.minor != 0) {
-    fail<DeviceError>("expected a Hopper GPU (compute capability 9.0), got {} ({}.{})",
-                      gpu.info.name, gpu.major, gpu.minor);
-  }
-  int version = 0;
-  driver().get_version(&version);
-  // A driver loads the cubins of any toolkit up to its own major version.
-  const int driver_major = version / 1000;
-  if (nvrtc().major > driver_major) {
-    fail<DeviceError>(
-        "the driver is for CUDA {0}, and cannot load kernels from NVRTC {1} ({2}); update it, or "
-        "set MOEFUSE_NVRTC to a libnvrtc.so.{0}",
-        driver_major, nvrtc().major, nvrtc().file.string());
-  }
-}
-
 cu::Handle primary_context(int device) {
   Gpu& gpu = gpu_at(device);
   cu::Handle context = gpu.context.load(std::memory_order_acquire);
@@ -93,25 +72,6 @@ cu::Handle primary_context(int device) {
 }
 
 }  // namespace
-
-std::optional<std::string> why_unavailable(int device) {
-  try {
-    Gpu& gpu = gpu_at(device);
-    if (!gpu.known_available) {
-      check_usable(gpu);
-      gpu.known_available = true;
-    }
-    return std::nullopt;
-  } catch (const DeviceError& error) {
-    return error.what();
-  }
-}
-
-void require_available(int device) {
-  if (const auto reason = why_unavailable(device)) {
-    fail<DeviceError>("cuda:{} cannot be used: {}", device, *reason);
-  }
-}
 
 int device_count() {
   try {

@@ -16,10 +16,6 @@
 
 namespace moefuse::cuda {
 
-// What is missing (the driver, the GPU, a Hopper GPU or NVRTC), or nothing if `device` is usable.
-std::optional<std::string> why_unavailable(int device);
-// Throws that reason. Once a device has passed, this is cheap enough for every call.
-void require_available(int device);
 // Zero when there is no driver.
 int device_count();
 
@@ -27,6 +23,8 @@ struct DeviceInfo {
   std::string name;
   int multiprocessors = 0;
   std::int64_t l2_bytes = 0;
+  // The compute capability, such as 90.
+  int architecture = 0;
 };
 
 const DeviceInfo& device_info(int device);

@@ -10,13 +10,13 @@ add_library(gpu_emulator SHARED
 )
 set_target_properties(gpu_emulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   CXX_VISIBILITY_PRESET default)
-target_include_directories(gpu_emulator PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_include_directories(gpu_emulator PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(gpu_emulator PRIVATE moefuse_internal ${CMAKE_DL_LIBS})
 # Its stacks change under the return addresses.
 target_compile_options(gpu_emulator PRIVATE -fcf-protection=none)
 target_compile_definitions(gpu_emulator PRIVATE
   MOEFUSE_TRANSLATE="${Python_EXECUTABLE}","${CMAKE_CURRENT_SOURCE_DIR}/translate.py"
-  MOEFUSE_OPTIONS="${CMAKE_CURRENT_BINARY_DIR}/kernels","${CMAKE_CXX_COMPILER}","${PROJECT_SOURCE_DIR}/src","${PROJECT_SOURCE_DIR}/tests")
+  MOEFUSE_OPTIONS="${CMAKE_CURRENT_BINARY_DIR}/kernels","${CMAKE_CXX_COMPILER}","${PROJECT_SOURCE_DIR}/src","${PROJECT_SOURCE_DIR}/include","${PROJECT_SOURCE_DIR}/tests")
 
 function(moefuse_emulate name program filter)
   add_test(NAME Emulated.${name} COMMAND ${program} --gtest_filter=${filter})

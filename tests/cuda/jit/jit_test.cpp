@@ -99,7 +99,9 @@ TEST_F(Jit, CompilesTheEmbeddedMathsIntoTheChosenFolder) {
 TEST(EmbeddedHeaders, AreTheSourceFiles) {
   ASSERT_FALSE(embedded_headers().empty());
   for (const Header& header : embedded_headers()) {
-    std::ifstream file(std::filesystem::path(MOEFUSE_SOURCE_FOLDER) / header.name);
+    const char* const root =
+        std::string_view(header.name).starts_with("moefuse/") ? "../include" : ".";
+    std::ifstream file(std::filesystem::path(MOEFUSE_SOURCE_FOLDER) / root / header.name);
     if (!file) GTEST_SKIP() << "the tests were moved away from their sources";
     EXPECT_EQ(header.text, std::string(std::istreambuf_iterator<char>(file), {})) << header.name;
   }

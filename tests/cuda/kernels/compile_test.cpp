@@ -10,6 +10,7 @@
 #include "cuda/jit/jit_fixture.h"
 #include "cuda/launch/backend.h"
 #include "cuda/launch/peers.h"
+#include "cuda/launch/programs.h"
 #include "presets/presets.h"
 
 namespace moefuse::cuda {
@@ -109,7 +110,8 @@ TEST(PeerKernels, CompileWithoutSpillsOrSerialisedWgmma) {
   }
   shard.experts.down.shape[0] /= kRanks;
   const CallKind call = {DType::kBF16, DType::kBF16, shard.routing.top_k, true};
-  expect_clean_build(detail::PeerRunner::config(shard, call, kRanks, 4096).programs());
+  expect_clean_build(
+      {layer_program(detail::PeerRunner::config(shard, call, kRanks, 4096), kHopper)});
 }
 
 std::string all_source(const LayerSpec& spec) {

@@ -11,17 +11,19 @@
 namespace moefuse::cuda {
 namespace {
 
+KernelConfig config_of(const LayerParts& parts, int top_k) {
+  return kernel_config(parts, {DType::kBF16, DType::kBF16, top_k, true});
+}
+
 TEST(Workspace, GrowsWithTheSlotsAndStaysWithin32BitOffsets) {
   for (const std::string& name : checkpoint::preset_names()) {
     const LayerSpec spec = checkpoint::preset_shapes(name);
-    const ExpertsConfig experts = experts_config(spec);
     const std::size_t k = spec.routing.top_k;
-    for (const RoutingConfig& routing :
-         {routing_config(spec.routing, Logits::kOwn, false),
-          given_routing_config(spec.routing.num_experts, spec.routing.top_k)}) {
-      for (const int tokens : {1, 32, 33, 512, max_chunk_tokens(routing, experts)}) {
-        const std::size_t bytes =
-            lay_out_workspace(routing, experts, tokens, routing.logits == Logits::kNone).size.bytes;
+    for (const LayerParts& parts : {LayerParts(spec), LayerParts(spec.experts)}) {
+      const KernelConfig config = config_of(parts, spec.routing.top_k);
+      const ExpertsConfig& experts = config.experts;
+      for (const int tokens : {1, 32, 33, 512, max_chunk_tokens(config)}) {
+        const std::size_t bytes = lay_out_workspace(config, tokens, !parts.router).size.bytes;
         EXPECT_LE(bytes, 3 * tokens * k * (experts.hidden + experts.routed.width) + 16'000'000)
             << name << " at " << tokens;
         EXPECT_LT(bytes, std::size_t{1} << 32);
@@ -31,18 +33,15 @@ TEST(Workspace, GrowsWithTheSlotsAndStaysWithin32BitOffsets) {
 }
 
 TEST(Workspace, WideLayersGetShorterChunks) {
-  const RoutingConfig routing = given_routing_config(1024, 32);
-  ExpertsConfig experts{};
-  experts.hidden = experts.routed.width = 16384;
-  experts.num_experts = routing.num_experts;
-  EXPECT_EQ(max_chunk_tokens(routing, experts), 1024);
+  KernelConfig config{given_choice_config(1024, {DType::kBF16, DType::kBF16, 32, true}), {}};
+  config.experts.hidden = config.experts.routed.width = 16384;
+  config.experts.num_experts = 1024;
+  EXPECT_EQ(max_chunk_tokens(config), 1024);
 }
 
 TEST(Workspace, EveryCounterLiesInTheSpanThatIsZeroed) {
   const LayerSpec spec = checkpoint::preset_shapes("deepseek-v3");
-  const Workspace buffers = lay_out_workspace(routing_config(spec.routing, Logits::kOwn, true),
-                                              experts_config(spec), 960, false)
-                                .buffers;
+  const Workspace buffers = lay_out_workspace(config_of(LayerParts(spec), 8), 960, false).buffers;
   const auto word = [](const void* pointer) { return std::bit_cast<std::intptr_t>(pointer) / 4; };
   const auto expect_zeroed = [&](const std::uint32_t* first, int count) {
     EXPECT_GE(word(first), word(buffers.counters));

@@ -8,6 +8,7 @@
 
 #include "core/refusal.h"
 #include "cuda/jit/jit_fixture.h"
+#include "cuda/launch/target.h"
 #include "cuda/runtime/driver.h"
 #include "support/gpu.h"
 

@@ -51,7 +51,7 @@ MOEFUSE_INLINE void adjust(Sums& sums, const LayerParams& params, const Board& b
                            const Tile& tile) {
   if (F::scales_whole_rows(tile)) {
     const auto scale = [&](int half, int row) {
-      return load_float(F::scales(params, tile, half, row), F::scale_element(tile));
+      return load_float(F::scales(params, tile, half, row), F::scale_dtype(tile));
     };
     apply_by_row(sums, relay, scale, [](float& sum, float value) { sum *= value; });
   }

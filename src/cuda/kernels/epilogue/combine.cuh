@@ -73,11 +73,11 @@ class CombineUnit {
  private:
   struct Pairs {
     static MOEFUSE_INLINE Pairs of(uint4 vector) {
-      return of(Packed<Element::kBF16, 8>{{vector.x, vector.y, vector.z, vector.w}});
+      return of(Packed<DType::kBF16, 8>{{vector.x, vector.y, vector.z, vector.w}});
     }
 
-    template <Element kElement>
-    static MOEFUSE_INLINE Pairs of(const Packed<kElement, 8>& values) {
+    template <DType kType>
+    static MOEFUSE_INLINE Pairs of(const Packed<kType, 8>& values) {
       return {{values[0], values[2], values[4], values[6]},
               {values[1], values[3], values[5], values[7]}};
     }

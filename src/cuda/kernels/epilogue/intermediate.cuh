@@ -12,17 +12,18 @@ template <typename F>
 MOEFUSE_INLINE float activate(float gate, float up) {
   constexpr ActivationConfig kActivation = F::kKind.activation;
   switch (kActivation.formula) {
-    case Formula::kGeGlu:
+    case ActivationKind::kGeGlu:
       return math::gelu(gate) * up;
-    case Formula::kGeGluTanh:
+    case ActivationKind::kGeGluTanh:
       return math::gelu_tanh(gate) * up;
-    case Formula::kRelu2:
+    case ActivationKind::kRelu2:
       return math::relu_squared(up);
-    case Formula::kSitu:
+    case ActivationKind::kSitu:
       return math::situ(gate, up, kActivation.gate_cap, kActivation.up_cap);
-    default:
-      return math::activate(gate, up, kActivation.swiglu);
+    case ActivationKind::kSwiGlu:
+      break;
   }
+  return math::activate(gate, up, kActivation.swiglu);
 }
 
 // The group whose up rows are half `half` of the tile.
@@ -107,7 +108,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
     if (warp_index() * (kWarpSize / kLanesPerGroup) >= kRelayTokens) continue;
     const float* mine = &relay[token][first_column_in_group(F::kRows)];
     const auto values =
-        Packed<Element::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
+        Packed<DType::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
     const GroupPlace place = group.place(params, first + token);
     const bool exists = first + token < group.tile.tokens;
     if constexpr (kSplit) {

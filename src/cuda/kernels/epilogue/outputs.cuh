@@ -28,7 +28,7 @@ MOEFUSE_INLINE uint4* output_vectors(const LayerParams& params, const Tile& tile
 
 template <int kColumns>
 MOEFUSE_INLINE uint32_t bf16_pair(Fragment<kColumns>& sums, int lower, int octet) {
-  return narrow_pair(sums.at(lower, octet, 0), sums.at(lower, octet, 1), Element::kBF16);
+  return narrow_pair(sums.at(lower, octet, 0), sums.at(lower, octet, 1), DType::kBF16);
 }
 
 MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const LayerParams& params, const Tile& tile) {

@@ -6,25 +6,25 @@
 namespace moefuse::cuda {
 
 // The 16 bytes that a thread takes of one row in each step.
-using Codes = Packed<Element::kI32, 4>;
+using Codes = Packed<DType::kI32, 4>;
 
 // Each format specialises it, with these members:
 //   set_scale(bits, dtype)  takes the scale of the next codes, as it lies in memory
 //   pair(codes, i)          is their pair number i as BF16, rounded once; rows.cuh has the order
 //   kGain                   multiplies the sums in the end
 // `kLongScale` is for scales with more significant bits than BF16 has.
-template <Element kCode, bool kLongScale>
+template <DType kCode, bool kLongScale>
 class Decoder;
 
 // For codes that are widened to FP32.
 class FloatScale {
  public:
   static constexpr float kGain = 1.0F;
-  MOEFUSE_INLINE void set_scale(uint32_t bits, Element dtype) { scale_ = value_of(bits, dtype); }
+  MOEFUSE_INLINE void set_scale(uint32_t bits, DType dtype) { scale_ = value_of(bits, dtype); }
 
  protected:
   MOEFUSE_INLINE uint32_t scaled(float2 values) const {
-    return narrow_pair(values.x * scale_, values.y * scale_, Element::kBF16);
+    return narrow_pair(values.x * scale_, values.y * scale_, DType::kBF16);
   }
 
   float scale_;
@@ -35,9 +35,9 @@ template <bool kLongScale>
 class PairScale {
  protected:
   MOEFUSE_INLINE void set(float scale) {
-    high_ = narrow_pair(scale, scale, Element::kBF16);
-    const float rest = scale - widen_pair(high_, Element::kBF16).x;
-    low_ = narrow_pair(rest, rest, Element::kBF16);
+    high_ = narrow_pair(scale, scale, DType::kBF16);
+    const float rest = scale - widen_pair(high_, DType::kBF16).x;
+    low_ = narrow_pair(rest, rest, DType::kBF16);
   }
 
   MOEFUSE_INLINE uint32_t scaled(uint32_t values) const {

@@ -12,13 +12,13 @@ namespace moefuse::cuda {
 // That BF16 is the code's value times 2^-126, subnormals included. The scale makes up for 2^94 of
 // that, which leaves it room not to overflow, and the gain for the rest.
 template <bool kLongScale>
-class Decoder<Element::kE2M1, kLongScale> : PairScale<kLongScale> {
+class Decoder<DType::kF4E2M1x2, kLongScale> : PairScale<kLongScale> {
  public:
   static constexpr float kGain = 0x1p32F;
 
-  MOEFUSE_INLINE void set_scale(uint32_t bits, Element dtype) {
+  MOEFUSE_INLINE void set_scale(uint32_t bits, DType dtype) {
     constexpr uint32_t kShift = 94;
-    if (dtype != Element::kE8M0) return this->set(value_of(bits, dtype) * 0x1p94F);
+    if (dtype != DType::kF8E8M0) return this->set(value_of(bits, dtype) * 0x1p94F);
     // Both exponent fields at once. From 2^34 on, and for NaN, they are infinity's.
     this->high_ = min(bits, 255 - kShift) * 0x00800080U + kShift * 0x00800080U;
     this->low_ = 0;
@@ -33,11 +33,11 @@ class Decoder<Element::kE2M1, kLongScale> : PairScale<kLongScale> {
 
 // In the last bits of the BF16 128, a nibble adds itself to that.
 template <bool kLongScale>
-class Decoder<Element::kInt4, kLongScale> : PairScale<kLongScale> {
+class Decoder<DType::kI4x2, kLongScale> : PairScale<kLongScale> {
  public:
   static constexpr float kGain = 1.0F;
 
-  MOEFUSE_INLINE void set_scale(uint32_t bits, Element dtype) { this->set(value_of(bits, dtype)); }
+  MOEFUSE_INLINE void set_scale(uint32_t bits, DType dtype) { this->set(value_of(bits, dtype)); }
 
   MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
     constexpr uint32_t k128 = 0x43004300U;

@@ -5,48 +5,48 @@
 
 namespace moefuse::cuda {
 
-constexpr int bytes_of(Element element) {
-  if (element == Element::kI64) return 8;
-  if (element == Element::kE8M0 || element == Element::kE4M3) return 1;
-  return element == Element::kF16 || element == Element::kBF16 ? 2 : 4;
+constexpr int bytes_of(DType dtype) {
+  if (dtype == DType::kI64) return 8;
+  if (dtype == DType::kF8E8M0 || dtype == DType::kF8E4M3) return 1;
+  return dtype == DType::kF16 || dtype == DType::kBF16 ? 2 : 4;
 }
 
-// `element` is apart from the matrix so that a caller who knows it can pass a constant.
-MOEFUSE_INLINE char* address_of(const Matrix& matrix, Element element, int row, int column) {
-  return static_cast<char*>(matrix.data) + (row * matrix.row_stride + column) * bytes_of(element);
+// `dtype` is apart from the matrix so that a caller who knows it can pass a constant.
+MOEFUSE_INLINE char* address_of(const Matrix& matrix, DType dtype, int row, int column) {
+  return static_cast<char*>(matrix.data) + (row * matrix.row_stride + column) * bytes_of(dtype);
 }
 
-MOEFUSE_INLINE float value_of(uint32_t bits, Element element) {
-  if (element == Element::kF32) return __uint_as_float(bits);
-  if (element != Element::kE8M0) return widen(bits, element);
+MOEFUSE_INLINE float value_of(uint32_t bits, DType dtype) {
+  if (dtype == DType::kF32) return __uint_as_float(bits);
+  if (dtype != DType::kF8E8M0) return widen(bits, dtype);
   // An exponent alone, but that 0 is the subnormal 2^-127, and 255 is NaN and not infinity.
   const float power = __uint_as_float(max(bits << 23, 0x400000U));
   return fmaf(power, 0.0F, power);
 }
 
-MOEFUSE_INLINE float load_float(const char* address, Element element) {
-  if (element == Element::kF32) return *reinterpret_cast<const float*>(address);
-  if (element == Element::kE8M0) return value_of(static_cast<uint8_t>(*address), element);
-  return value_of(*reinterpret_cast<const uint16_t*>(address), element);
+MOEFUSE_INLINE float load_float(const char* address, DType dtype) {
+  if (dtype == DType::kF32) return *reinterpret_cast<const float*>(address);
+  if (dtype == DType::kF8E8M0) return value_of(static_cast<uint8_t>(*address), dtype);
+  return value_of(*reinterpret_cast<const uint16_t*>(address), dtype);
 }
 
-MOEFUSE_INLINE float load_float(const Matrix& matrix, Element element, int row, int column) {
-  return load_float(address_of(matrix, element, row, column), element);
+MOEFUSE_INLINE float load_float(const Matrix& matrix, DType dtype, int row, int column) {
+  return load_float(address_of(matrix, dtype, row, column), dtype);
 }
 
 MOEFUSE_INLINE float load_float(const Matrix& matrix, int row, int column) {
-  return load_float(matrix, matrix.element, row, column);
+  return load_float(matrix, matrix.dtype, row, column);
 }
 
 MOEFUSE_INLINE int64_t load_integer(const Matrix& matrix, int64_t row, int column) {
   const int64_t index = row * matrix.row_stride + column;
-  return matrix.element == Element::kI64 ? static_cast<const int64_t*>(matrix.data)[index]
-                                         : static_cast<const int32_t*>(matrix.data)[index];
+  return matrix.dtype == DType::kI64 ? static_cast<const int64_t*>(matrix.data)[index]
+                                     : static_cast<const int32_t*>(matrix.data)[index];
 }
 
 MOEFUSE_INLINE void store_integer(const Matrix& matrix, int64_t row, int column, int value) {
   const int64_t index = row * matrix.row_stride + column;
-  if (matrix.element == Element::kI64) {
+  if (matrix.dtype == DType::kI64) {
     static_cast<int64_t*>(matrix.data)[index] = value;
   } else {
     static_cast<int32_t*>(matrix.data)[index] = value;
@@ -54,9 +54,9 @@ MOEFUSE_INLINE void store_integer(const Matrix& matrix, int64_t row, int column,
 }
 
 // `kCount` adjacent values as they lie in memory.
-template <Element kElement, int kCount>
+template <DType kType, int kCount>
 struct Packed {
-  static constexpr int kBytes = kCount * bytes_of(kElement);
+  static constexpr int kBytes = kCount * bytes_of(kType);
 
   // One or two wide loads if `kAligned`, and otherwise two bytes at a time.
   template <bool kAligned>
@@ -72,8 +72,8 @@ struct Packed {
   }
 
   MOEFUSE_INLINE float operator[](int index) const {
-    if constexpr (kElement == Element::kF32) return __uint_as_float(words[index]);
-    const float2 pair = widen_pair(words[index / 2], kElement);
+    if constexpr (kType == DType::kF32) return __uint_as_float(words[index]);
+    const float2 pair = widen_pair(words[index / 2], kType);
     return index % 2 == 0 ? pair.x : pair.y;
   }
 
@@ -98,8 +98,8 @@ MOEFUSE_INLINE void store_words(char* address, const uint32_t (&words)[kWords], 
 
 MOEFUSE_INLINE void store_eight(const Matrix& matrix, int row, int column, const float (&values)[8],
                                 bool aligned) {
-  char* address = address_of(matrix, matrix.element, row, column);
-  if (matrix.element == Element::kF32) {
+  char* address = address_of(matrix, matrix.dtype, row, column);
+  if (matrix.dtype == DType::kF32) {
     uint32_t words[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) words[i] = __float_as_uint(values[i]);
@@ -108,7 +108,7 @@ MOEFUSE_INLINE void store_eight(const Matrix& matrix, int row, int column, const
     uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      words[i] = narrow_pair(values[2 * i], values[2 * i + 1], matrix.element);
+      words[i] = narrow_pair(values[2 * i], values[2 * i + 1], matrix.dtype);
     }
     store_words(address, words, aligned);
   }

@@ -66,7 +66,7 @@ MOEFUSE_INLINE void store_bf16_group(const Values& values, GroupPlace place, Exi
       // A mask takes nibbles i and i + 4 out of a word together.
       constexpr bool kSpread = kForm == RowForm::kBf16ForNibbles;
       const int first = 8 * eighth + (kSpread ? i : 2 * i);
-      pairs[i] = narrow_pair(values[first], values[first + (kSpread ? 4 : 1)], Element::kBF16);
+      pairs[i] = narrow_pair(values[first], values[first + (kSpread ? 4 : 1)], DType::kBF16);
     }
     int vector = 2 * part + eighth;
     if constexpr (kForm != RowForm::kBf16) {

@@ -11,8 +11,8 @@ namespace moefuse::cuda {
 
 // The matrix from one element on, so that offsets may pass 32 bits.
 MOEFUSE_INLINE Matrix advanced(Matrix matrix, int64_t row, int64_t column = 0) {
-  matrix.data = static_cast<char*>(matrix.data) +
-                (row * matrix.row_stride + column) * bytes_of(matrix.element);
+  matrix.data =
+      static_cast<char*>(matrix.data) + (row * matrix.row_stride + column) * bytes_of(matrix.dtype);
   return matrix;
 }
 
@@ -27,10 +27,10 @@ MOEFUSE_INLINE void for_each_output(const OpOutput& out, Compute compute) {
     if (column >= out.width) continue;
     const float value = compute(row, static_cast<int>(column));
     void* const address = advanced(out.matrix, row, column).data;
-    if (out.matrix.element == Element::kF32) {
+    if (out.matrix.dtype == DType::kF32) {
       *static_cast<float*>(address) = value;
     } else {
-      *static_cast<uint16_t*>(address) = narrow_pair(value, 0.0F, out.matrix.element);
+      *static_cast<uint16_t*>(address) = narrow_pair(value, 0.0F, out.matrix.dtype);
     }
   }
 }
@@ -69,9 +69,9 @@ extern "C" __global__ void __launch_bounds__(kOpThreads)
   }
 }
 
-template <Element kElement>
+template <DType kType>
 MOEFUSE_INLINE void quantize_rows(const QuantizeParams& params) {
-  using Values = Packed<kElement, kValuesPerLane>;
+  using Values = Packed<kType, kValuesPerLane>;
   for (int64_t row = blockIdx.x; row < params.rows; row += gridDim.x) {
     for (int first = 0; first < params.width; first += kOpThreads * kValuesPerLane) {
       const int column = first + threadIdx.x * kValuesPerLane;
@@ -94,9 +94,9 @@ extern "C" __global__ void __launch_bounds__(kOpThreads)
     moefuse_quantize(const __grid_constant__ QuantizeParams params) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  if (params.x.element == Element::kBF16) return quantize_rows<Element::kBF16>(params);
-  if (params.x.element == Element::kF16) return quantize_rows<Element::kF16>(params);
-  quantize_rows<Element::kF32>(params);
+  if (params.x.dtype == DType::kBF16) return quantize_rows<DType::kBF16>(params);
+  if (params.x.dtype == DType::kF16) return quantize_rows<DType::kF16>(params);
+  quantize_rows<DType::kF32>(params);
 }
 
 }  // namespace moefuse::cuda

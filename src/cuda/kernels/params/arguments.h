@@ -95,10 +95,6 @@ struct LayerParams {
   Matrix out;
   bool out_is_aligned;
 
-  // Those that get logits, those that get a shared weight, and those that go on to the experts.
-  // Each is the call's number, or none.
-  int router_tokens;
-  int gate_tokens;
   int tokens;
 
   LogitsMethod logits_method;

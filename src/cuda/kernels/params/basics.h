@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/portable.h"
+#include "moefuse/kinds.h"
 
 namespace moefuse::cuda {
 
@@ -12,13 +13,11 @@ constexpr int larger(int a, int b) { return a > b ? a : b; }
 
 constexpr int kWarpSize = 32;
 
-enum class Element : uint8_t { kF32, kF16, kBF16, kI32, kI64, kE8M0, kE4M3, kE2M1, kInt4 };
-
 // A caller's matrix, or vector. Null `data` means that it is absent.
 struct Matrix {
   void* data;
   int64_t row_stride;
-  Element element;
+  DType dtype;
 };
 
 struct alignas(64) TensorMapBytes {

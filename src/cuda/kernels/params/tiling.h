@@ -13,7 +13,6 @@ constexpr int kLayerWarps = kMathWarps + 4;
 constexpr int kMathThreads = kMathWarps * kWarpSize;
 constexpr int kGatherThreads = 2 * kWarpSize;
 constexpr int kLayerThreads = kLayerWarps * kWarpSize;
-constexpr int kLayerSharedBytes = 227 * 1024;
 constexpr int kRouteWarps = 4;
 
 // Activations are stored in groups of this many, which in FP8 share a scale.
@@ -56,6 +55,9 @@ constexpr int step_bytes(RowForm form) {
 // A box of transposed weights is this many values on each side.
 constexpr int kColumnBoxSide = 64;
 
+// Longer calls run in chunks. With this many tokens, the weights' traffic is small beside the
+// arithmetic.
+constexpr int kMaxChunkTokens = 16384;
 // Up to this many tokens, every block routes them all for itself, which is quicker than sharing
 // them out and waiting for each other.
 constexpr int kMaxSelfRoutedTokens = 24;

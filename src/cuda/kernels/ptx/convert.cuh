@@ -5,24 +5,24 @@
 
 namespace moefuse::cuda {
 
-MOEFUSE_INLINE float widen(uint16_t bits, Element element) {
-  if (element == Element::kBF16) return __uint_as_float(static_cast<uint32_t>(bits) << 16);
+MOEFUSE_INLINE float widen(uint16_t bits, DType dtype) {
+  if (dtype == DType::kBF16) return __uint_as_float(static_cast<uint32_t>(bits) << 16);
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
 
-MOEFUSE_INLINE float2 widen_pair(uint32_t pair, Element element) {
-  if (element == Element::kBF16) {
+MOEFUSE_INLINE float2 widen_pair(uint32_t pair, DType dtype) {
+  if (dtype == DType::kBF16) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
   }
-  return {widen(pair & 0xFFFFU, element), widen(pair >> 16, element)};
+  return {widen(pair & 0xFFFFU, dtype), widen(pair >> 16, dtype)};
 }
 
 // All narrowing rounds to nearest even, with the first value in the low bits.
-MOEFUSE_INLINE uint32_t narrow_pair(float first, float second, Element element) {
+MOEFUSE_INLINE uint32_t narrow_pair(float first, float second, DType dtype) {
   uint32_t pair;
-  if (element == Element::kBF16) {
+  if (dtype == DType::kBF16) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
@@ -46,7 +46,7 @@ MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
   asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(four));
   uint32_t halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes[pair]));
-  return widen_pair(halves, Element::kF16);
+  return widen_pair(halves, DType::kF16);
 }
 
 // Pairs of BF16 values. Each rounds once, and keeps subnormals.
@@ -64,11 +64,11 @@ MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
 
 // For a value that is converted much later. In assembly, or the compiler repacks a narrow one as
 // soon as it can, and waits for it there.
-MOEFUSE_INLINE uint32_t load_global_bits(const char* address, Element element) {
+MOEFUSE_INLINE uint32_t load_global_bits(const char* address, DType dtype) {
   uint32_t bits;
-  if (element == Element::kF32) {
+  if (dtype == DType::kF32) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(address));
-  } else if (element == Element::kE8M0) {
+  } else if (dtype == DType::kF8E8M0) {
     asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(address));
   } else {
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(address));

@@ -68,7 +68,7 @@ struct Board {
 
   MOEFUSE_INLINE float weight_of(const LayerParams& params, int bank, int slot) const {
     if (bank == kSharedBank) {
-      return kExperts.has_shared_gate ? params.workspace.shared_weights[slot] : 1.0F;
+      return kInput.has_shared_gate() ? params.workspace.shared_weights[slot] : 1.0F;
     }
     return is_self_routed(params) ? routing_weights[slot] : params.workspace.weights[slot];
   }

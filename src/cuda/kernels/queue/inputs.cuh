@@ -3,7 +3,7 @@
 
 #include "cuda/kernels/formats/rows.cuh"
 #include "cuda/kernels/queue/tile.cuh"
-#include "math/scores.h"
+#include "cuda/kernels/routing/mma_logits.cuh"
 
 namespace moefuse::cuda {
 
@@ -38,30 +38,14 @@ MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
     const int token = index(round) / kRowGroups;
     const int group = index(round) % kRowGroups;
     const GroupPlace place = place_of(rows, kForm, kHidden, token, group);
-    if constexpr (kInput.x != Element::kE4M3) {
+    if constexpr (kInput.x != DType::kF8E4M3) {
       store_group<kForm>(values[round], place, token < params.tokens);
     } else if (token < params.tokens) {
       const int part = lane_index() % kLanesPerGroup;
       place.vectors[part] = reinterpret_cast<const uint4&>(values[round]);
-      if (part == 0) *place.scale = load_float(params.x_scales, Element::kF32, token, group);
+      if (part == 0) *place.scale = load_float(params.x_scales, DType::kF32, token, group);
     }
   }
-}
-
-MOEFUSE_INLINE void gate_shared_expert(const LayerParams& params, int token) {
-  constexpr int kAtOnce = 8;
-  float sum = 0.0F;
-#pragma unroll 4
-  for (int column = lane_index() * kAtOnce; column < kHidden; column += kWarpSize * kAtOnce) {
-    const auto x = Packed<kInput.x, kAtOnce>::template load<kInput.aligned>(
-        address_of(params.x, kInput.x, token, column));
-    const auto gate = Packed<kInput.shared_gate, kAtOnce>::template load<kInput.aligned>(
-        address_of(params.shared_gate, kInput.shared_gate, 0, column));
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) sum = fmaf(x[i], gate[i], sum);
-  }
-  sum = warp_sum(sum);
-  if (lane_index() == 0) params.workspace.shared_weights[token] = math::sigmoid(sum);
 }
 
 // The warps of all `input_items` take the groups, and then the tokens, in turn.
@@ -76,10 +60,10 @@ MOEFUSE_INLINE void prepare_inputs(const LayerParams& params, int item) {
     }
     convert_groups<kRoutedBank>(params, first);
   }
-  if constexpr (kExperts.has_shared_gate) {
+  if constexpr (kInput.has_shared_gate()) {
     // From the last warp down, since with few tokens those have had no groups.
 #pragma unroll 1
-    for (int token = warps - 1 - warp; token < params.gate_tokens; token += warps) {
+    for (int token = warps - 1 - warp; token < params.tokens; token += warps) {
       gate_shared_expert(params, token);
     }
   }

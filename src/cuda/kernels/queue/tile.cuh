@@ -63,7 +63,7 @@ struct Tile {
 template <int kBank>
 struct BankFormat {
   static constexpr BankKind kKind = (kBank == kSharedBank ? kExperts.shared : kExperts.routed).kind;
-  static constexpr Element kWeights = kKind.weights;
+  static constexpr DType kWeights = kKind.weights;
   static constexpr RowForm kRows = kKind.rows;
   static constexpr bool kHasGate = kKind.has_gate();
   // The tensor cores take FP8 as it is. All else is expanded to BF16 in registers.
@@ -91,7 +91,7 @@ struct BankFormat {
   static MOEFUSE_INLINE WeightLayout layout(const Tile& tile) {
     return for_phase<kKind.gate_up.layout, kKind.down.layout>(tile);
   }
-  static MOEFUSE_INLINE Element scale_element(const Tile& tile) {
+  static MOEFUSE_INLINE DType scale_dtype(const Tile& tile) {
     return for_phase<kKind.gate_up.scale, kKind.down.scale>(tile);
   }
   static MOEFUSE_INLINE bool scales_whole_rows(const Tile& tile) {
@@ -116,7 +116,7 @@ struct BankFormat {
         min(first_row(tile, half) + row, tile.weight_rows() - 1) >> weights.scale_row_shift;
     return static_cast<const char*>(weights.scales) +
            (tile.expert * weights.scale_expert_stride + scale_row * weights.scale_row_stride) *
-               bytes_of(scale_element(tile));
+               bytes_of(scale_dtype(tile));
   }
 
  private:

@@ -55,7 +55,7 @@ class Scorer {
  public:
   // Entries past the last expert are -infinity.
   MOEFUSE_INLINE explicit Scorer(const LaneValues& logits) {
-    if constexpr (kRouting.score == ScoreKind::kSoftmax) {
+    if constexpr (kRouting.score == Score::kSoftmax) {
       float largest = logits[0];
 #pragma unroll
       for (const float logit : logits) largest = fmaxf(largest, logit);
@@ -68,8 +68,8 @@ class Scorer {
   }
 
   MOEFUSE_INLINE float operator()(float logit) const {
-    if constexpr (kRouting.score == ScoreKind::kSigmoid) return math::sigmoid(logit);
-    if constexpr (kRouting.score == ScoreKind::kSqrtSoftplus) return math::sqrt_softplus(logit);
+    if constexpr (kRouting.score == Score::kSigmoid) return math::sigmoid(logit);
+    if constexpr (kRouting.score == Score::kSqrtSoftplus) return math::sqrt_softplus(logit);
     return math::divide(math::exp(logit - largest_), sum_);
   }
 
@@ -154,26 +154,25 @@ MOEFUSE_INLINE int best_id(const LaneValues& logits, const LaneValues& biases, S
   return id;
 }
 
-template <Element kElement>
+template <DType kType>
 MOEFUSE_INLINE void load_logits_as(const Matrix& matrix, int token, LaneValues& logits) {
 #pragma unroll
   for (int i = 0; i < kExpertsPerLane; ++i) {
     const int id = ExpertKeys::item(i);
     logits[i] =
-        id < kNumExperts ? load_float(matrix, kElement, token, id) : math::from_bits(0xFF800000U);
+        id < kNumExperts ? load_float(matrix, kType, token, id) : math::from_bits(0xFF800000U);
   }
 }
 
 // One branch for the whole row, so that its loads are in flight together.
-MOEFUSE_INLINE void load_logits(const Matrix& matrix, Element element, int token,
-                                LaneValues& logits) {
-  if (element == Element::kBF16) return load_logits_as<Element::kBF16>(matrix, token, logits);
-  if (element == Element::kF16) return load_logits_as<Element::kF16>(matrix, token, logits);
-  load_logits_as<Element::kF32>(matrix, token, logits);
+MOEFUSE_INLINE void load_logits(const Matrix& matrix, DType dtype, int token, LaneValues& logits) {
+  if (dtype == DType::kBF16) return load_logits_as<DType::kBF16>(matrix, token, logits);
+  if (dtype == DType::kF16) return load_logits_as<DType::kF16>(matrix, token, logits);
+  load_logits_as<DType::kF32>(matrix, token, logits);
 }
 
 MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int token) {
-  const Element element = kRouting.logits == Logits::kOwn ? Element::kF32 : source.logits.element;
+  const DType dtype = kRouting.logits == Logits::kOwn ? DType::kF32 : source.logits.dtype;
   const int64_t bias_row = kRouting.has_selection_bias ? row_for(source.bias_rows, token, 0) : 0;
   const float* bias = static_cast<const float*>(source.selection_bias.data) +
                       (bias_row < 0 ? 0 : bias_row) * source.selection_bias.row_stride;
@@ -184,13 +183,13 @@ MOEFUSE_INLINE LaneChoice choose_from_logits(const ChoiceSource& source, int tok
     biases[i] = kRouting.has_selection_bias && id < kNumExperts ? bias[id] : 0.0F;
   }
   LaneValues logits;
-  load_logits(source.logits, element, token, logits);
+  load_logits(source.logits, dtype, token, logits);
   const Scorer score(logits);
   int id = best_id(logits, biases, score);
   if (bias_row < 0) id = kSkipped;
   if (source.ids.data != nullptr) id = given_id(source, token);
 
-  float weight = id == kSkipped ? 0.0F : score(load_float(source.logits, element, token, id));
+  float weight = id == kSkipped ? 0.0F : score(load_float(source.logits, dtype, token, id));
   if constexpr (kRouting.normalize) {
     weight = math::normalize(weight, warp_sum(weight), kRouting.norm_min, kRouting.norm_eps);
   }
@@ -222,7 +221,7 @@ MOEFUSE_INLINE void report(const ChoiceSource& source, int token, LaneChoice cho
   if (source.recorded_ids.data != nullptr && lane_index() < kTopK) {
     store_integer(source.recorded_ids, token, lane_index(), choice.id);
     *reinterpret_cast<float*>(
-        address_of(source.recorded_weights, Element::kF32, token, lane_index())) = choice.weight;
+        address_of(source.recorded_weights, DType::kF32, token, lane_index())) = choice.weight;
   }
   if (source.counts != nullptr && choice.id != kSkipped) {
     atomicAdd(source.counts + choice.id, uint64_t{1});

@@ -16,12 +16,12 @@ constexpr int kMmaDepth = 16;
 
 // Four values, each as an exact sum of BF16 terms. Products of terms are exact in FP32, so the
 // tensor cores give FP32 logits from any of the formats.
-template <Element kElement>
+template <DType kType>
 struct Bf16Terms {
-  static constexpr int kCount = kElement == Element::kBF16 ? 1 : kElement == Element::kF16 ? 2 : 3;
+  static constexpr int kCount = kType == DType::kBF16 ? 1 : kType == DType::kF16 ? 2 : 3;
 
-  MOEFUSE_INLINE explicit Bf16Terms(const Packed<kElement, 4>& values) {
-    if constexpr (kElement == Element::kBF16) {
+  MOEFUSE_INLINE explicit Bf16Terms(const Packed<kType, 4>& values) {
+    if constexpr (kType == DType::kBF16) {
       terms[0] = {values.words[0], values.words[1]};
       return;
     }
@@ -143,7 +143,7 @@ class MmaLogits {
       const int index = i * kLayerThreads + threadIdx.x;
       const int token = index / kTileExperts;
       const int expert = index % kTileExperts;
-      if (token < min(kTokens, params_.router_tokens - first_token_) &&
+      if (token < min(kTokens, params_.tokens - first_token_) &&
           first_expert_ + expert <= last_expert_) {
         visit(i, token, expert);
       }
@@ -153,7 +153,7 @@ class MmaLogits {
   // Rows past the end repeat the last one, and their logits are never stored.
   MOEFUSE_INLINE const char* input_row(int token) const {
     return address_of(params_.router_input, kInput.router_input,
-                      min(first_token_ + token, params_.router_tokens - 1), 0);
+                      min(first_token_ + token, params_.tokens - 1), 0);
   }
 
   MOEFUSE_INLINE const char* weight_row(int expert) const {
@@ -187,7 +187,7 @@ class MmaLogits {
 #pragma unroll
       for (int m = 0; m < kTokenOctets; ++m) {
         const int token = in_tile(m, index);
-        if (first_token_ + token < params_.router_tokens) copy(m, input_row(token));
+        if (first_token_ + token < params_.tokens) copy(m, input_row(token));
       }
     }
     wait_for_async_copies();
@@ -195,16 +195,16 @@ class MmaLogits {
   }
 
   // `column` is this lane's first in the batch.
-  template <Element kElement>
-  static MOEFUSE_INLINE Packed<kElement, 4> load(const char* row, const StagedRows& rows, int octet,
-                                                 int column, int step) {
+  template <DType kType>
+  static MOEFUSE_INLINE Packed<kType, 4> load(const char* row, const StagedRows& rows, int octet,
+                                              int column, int step) {
     if (!is_in_row(column + step * kMmaDepth)) return {};
     const char* first =
         kIsStaged ? reinterpret_cast<const char*>(&rows[octet][quad_index()][4 * lane_in_quad()])
-                  : row + column * bytes_of(kElement);
+                  : row + column * bytes_of(kType);
     // The step's offset is added last, so that it becomes a part of the instruction.
-    return Packed<kElement, 4>::template load<kInput.aligned>(first + step * kMmaDepth *
-                                                                          bytes_of(kElement));
+    return Packed<kType, 4>::template load<kInput.aligned>(first +
+                                                           step * kMmaDepth * bytes_of(kType));
   }
 
   MOEFUSE_INLINE void multiply_run(int run, const StagedRows& rows, RunSums& result) const {
@@ -259,5 +259,23 @@ class MmaLogits {
   int first_expert_;
   int last_expert_;
 };
+
+// The shared expert's router has one row, so a warp takes a token.
+MOEFUSE_INLINE void gate_shared_expert(const LayerParams& params, int token) {
+  constexpr int kAtOnce = 8;
+  float sum = 0.0F;
+#pragma unroll 4
+  for (int column = lane_index() * kAtOnce; column < kInput.shared_gate_width;
+       column += kWarpSize * kAtOnce) {
+    const auto x = Packed<kInput.x, kAtOnce>::template load<kInput.aligned>(
+        address_of(params.x, kInput.x, token, column));
+    const auto gate = Packed<kInput.shared_gate, kAtOnce>::template load<kInput.aligned>(
+        address_of(params.shared_gate, kInput.shared_gate, 0, column));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sum = fmaf(x[i], gate[i], sum);
+  }
+  sum = warp_sum(sum);
+  if (lane_index() == 0) params.workspace.shared_weights[token] = math::sigmoid(sum);
+}
 
 }  // namespace moefuse::cuda

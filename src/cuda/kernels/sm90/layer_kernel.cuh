@@ -23,7 +23,7 @@ struct BlockState {
   Board board;
   LogitsBarriers logits;
 };
-static_assert(sizeof(BlockState) <= kLayerSharedBytes);
+static_assert(sizeof(BlockState) <= kSharedBytes);
 
 template <typename F, typename Sums>
 MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state,

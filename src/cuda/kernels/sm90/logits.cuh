@@ -114,7 +114,7 @@ class WgmmaLogits {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int token = first_token_ + fragment_row(lower);
-      if (token >= params_.router_tokens) break;
+      if (token >= params_.tokens) break;
 #pragma unroll
       for (int i = 0; i < kTileExperts / 4; ++i) {
         const int expert = first_column + i / 2 * 8 + i % 2;

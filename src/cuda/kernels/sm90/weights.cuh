@@ -51,23 +51,23 @@ class StepScales {
  public:
   MOEFUSE_INLINE StepScales(const LayerParams& params, const Tile& tile, int half)
       : scales_(F::scales(params, tile, half, 0)),
-        element_(F::scale_element(tile)),
+        dtype_(F::scale_dtype(tile)),
         shift_(F::matrix(params, tile, 0).scale_column_shift),
         comes_later_(F::scales_whole_rows(tile)) {}
 
   MOEFUSE_INLINE void load(int step, float& destination, Barrier& full) const {
-    const char* source = scales_ + (step * F::kStepDepth >> shift_) * bytes_of(element_);
-    if (F::kIsNative && !comes_later_ && element_ == Element::kF32) {
+    const char* source = scales_ + (step * F::kStepDepth >> shift_) * bytes_of(dtype_);
+    if (F::kIsNative && !comes_later_ && dtype_ == DType::kF32) {
       copy_async(destination, source);
       return full.arrive_after_copies();
     }
-    if (F::kIsNative) destination = comes_later_ ? 1.0F : load_float(source, element_);
+    if (F::kIsNative) destination = comes_later_ ? 1.0F : load_float(source, dtype_);
     full.arrive();
   }
 
  private:
   const char* scales_;
-  Element element_;
+  DType dtype_;
   int shift_;
   bool comes_later_;
 };

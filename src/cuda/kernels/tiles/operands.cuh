@@ -82,11 +82,11 @@ class PlainOperands {
 
   // F16 weights give up three bits, so that the activations keep BF16's range.
   static MOEFUSE_INLINE RegisterOperand as_bf16(RegisterOperand operand) {
-    if constexpr (F::kWeights == Element::kF16) {
+    if constexpr (F::kWeights == DType::kF16) {
 #pragma unroll
       for (uint32_t& word : operand.words) {
-        const float2 pair = widen_pair(word, Element::kF16);
-        word = narrow_pair(pair.x, pair.y, Element::kBF16);
+        const float2 pair = widen_pair(word, DType::kF16);
+        word = narrow_pair(pair.x, pair.y, DType::kBF16);
       }
     }
     return operand;
@@ -99,8 +99,8 @@ class PlainOperands {
 // tile it has one row of each half, and they make a single operand. `kMostSteps` is for a stage.
 template <typename F, bool kSplit, int kMostSteps>
 class PackedOperands {
-  static constexpr bool is_long(Element scale) {
-    return scale == Element::kF32 || scale == Element::kF16;
+  static constexpr bool is_long(DType scale) {
+    return scale == DType::kF32 || scale == DType::kF16;
   }
   using RowDecoder =
       Decoder<F::kWeights, is_long(F::kKind.gate_up.scale) || is_long(F::kKind.down.scale)>;
@@ -109,7 +109,7 @@ class PackedOperands {
   static constexpr float kGain = RowDecoder::kGain;
 
   MOEFUSE_INLINE PackedOperands(const LayerParams& params, const Tile& tile)
-      : element_(F::scale_element(tile)),
+      : dtype_(F::scale_dtype(tile)),
         shift_(F::matrix(params, tile, 0).scale_column_shift),
         column_(lane_in_quad() * (F::kStepDepth / 4)),
         last_column_(tile.depth() - 1),
@@ -136,7 +136,7 @@ class PackedOperands {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       decoders_[i].set_scale(
-          step_in_stage == 0 ? stage_scales_[0][i] : stage_scales_[kMostSteps - 1][i], element_);
+          step_in_stage == 0 ? stage_scales_[0][i] : stage_scales_[kMostSteps - 1][i], dtype_);
     }
     // These rows are 64 bytes and not swizzled, so a warp reads eight of them as one run.
     const auto* rows =
@@ -170,15 +170,15 @@ class PackedOperands {
 #pragma unroll
     for (int step = 0; step < kMostSteps; ++step) {
       const int column = min(column_ + step * F::kStepDepth, last_column_);
-      const uint32_t offset = (column >> shift_) * bytes_of(element_);
+      const uint32_t offset = (column >> shift_) * bytes_of(dtype_);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        next_scales_[step][i] = load_global_bits(scales_[i] + offset, element_);
+        next_scales_[step][i] = load_global_bits(scales_[i] + offset, dtype_);
       }
     }
   }
 
-  Element element_;
+  DType dtype_;
   int shift_;
   int column_;
   int last_column_;
@@ -194,7 +194,7 @@ class PackedOperands {
 template <typename F>
 MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile) {
   const int last = ((tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift) *
-                   bytes_of(F::scale_element(tile));
+                   bytes_of(F::scale_dtype(tile));
 #pragma unroll 1
   for (int row = lane_index(); row < kPanelRows; row += kWarpSize) {
     const char* scales = F::scales(params, tile, row / kHalfRows, row % kHalfRows);
