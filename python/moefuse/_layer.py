@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import astuple
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
@@ -13,12 +12,15 @@ from moefuse._hub import folder_for
 from moefuse._native import native
 from moefuse._ranks import TIMEOUT_SECONDS, Members, is_alone, join, place_in
 from moefuse._shortcut import add_shortcuts
-from moefuse._spec import Activation, Routing
+from moefuse._spec import Activation, Fields, Routing, by_name
 from moefuse._tensors import dtype_name, empty_choice, output_for, require_writable, run
 from moefuse._unseen import check_inputs
 
 # A PyTorch, NumPy, JAX or CuPy tensor.
 Array = TypeVar("Array")
+# The constructors' arguments that are neither tensors nor specs.
+_OPTIONS = {"format", "precise", "interleaved", "weight_on_input", "identity_experts"}
+_OPTIONS |= {"output_scale", "router_has_own_input"}
 
 
 def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[Array, Array]:
@@ -103,7 +105,7 @@ class Experts(Borrower):
 
     def _make(self, **arguments: Any) -> None:
         self._spec = experts_spec(**arguments)
-        self._members = native.make_experts(*self._spec)
+        self._members = native.make_experts(*by_name(self._spec))
         self._bind(self._members("call"))
 
 
@@ -280,75 +282,34 @@ class Layer(Borrower):
 add_shortcuts(Experts, Layer)
 
 
-def experts_spec(
-    gate_up: Any,
-    down: Any,
-    activation: Activation,
-    gate_up_scale: Any,
-    down_scale: Any,
-    gate_up_bias: Any = None,
-    down_bias: Any = None,
-    format: str | None = None,
-    precise: bool = False,
-    interleaved: bool = False,
-    weight_on_input: bool = False,
-    identity_experts: int = 0,
-    up: Any = None,
-    up_scale: Any = None,
-    up_bias: Any = None,
-    expert_map: Any = None,
-    output_scale: float = 1.0,
-) -> tuple[Any, ...]:
-    """In the order that the library reads them."""
+def experts_spec(activation: Activation, **arguments: Any) -> Fields:
     _require("activation", activation, Activation)
-    return (
-        format,
-        lend("gate_up", gate_up),
-        lend("down", down),
-        *astuple(activation),
-        lend("gate_up_scale", gate_up_scale),
-        lend("down_scale", down_scale),
-        lend("gate_up_bias", gate_up_bias),
-        lend("down_bias", down_bias),
-        *(precise, interleaved, weight_on_input, identity_experts),
-        lend("up", up),
-        lend("up_bias", up_bias),
-        lend("up_scale", up_scale),
-        lend("expert_map", expert_map),
-        output_scale,
-    )
+    return _lent(arguments, activation=activation)
 
 
 def _layer_spec(
-    router_weight: Any,
-    routing: Routing,
-    experts: Experts,
-    shared: Experts | None,
-    router_has_own_input: bool,
-    **tensors: Any,
+    routing: Routing, experts: Experts, shared: Experts | None, **arguments: Any
 ) -> tuple[Any, ...]:
-    """In the order that the library reads them."""
-
-    def spec_of(name: str, part: Experts) -> tuple[Any, ...]:
+    def spec_of(name: str, part: Experts) -> Fields:
         _require(name, part, Experts)
         part._follow()
         return part._spec
 
     _require("routing", routing, Routing)
-    return (
-        lend("router_weight", router_weight),
-        *astuple(routing),
-        *spec_of("experts", experts),
-        *(lend(name, tensors[name]) for name in ("selection_bias", "logit_bias")),
-        *([False] if shared is None else [True, *spec_of("shared", shared)]),
-        *(lend(name, tensors[name]) for name in ("shared_gate", "expert_scale", "expert_table")),
-        router_has_own_input,
-    )
+    fields = _lent(arguments, routing=routing, experts=spec_of("experts", experts))
+    if shared is not None:
+        fields["shared"] = spec_of("shared", shared)
+    return by_name(fields)
+
+
+def _lent(arguments: dict[str, Any], **specs: Any) -> Fields:
+    lent = {name: lend(name, value) for name, value in arguments.items() if name not in _OPTIONS}
+    return Fields(arguments | lent | specs)
 
 
 @lru_cache
 def _router(routing: Routing) -> Any:
-    return native.make_route(*astuple(routing))
+    return native.make_route(*by_name(routing))
 
 
 def _extras(

@@ -6,12 +6,11 @@ int as 64 bits. `threads` is the exact grid, in threads and not in threadgroups.
 
 import math
 import sys
-from dataclasses import astuple
 from functools import lru_cache
 from typing import Any
 
 from moefuse._native import native
-from moefuse._spec import Activation, Routing
+from moefuse._spec import Activation, Routing, by_name
 
 _LANES = 32
 
@@ -71,7 +70,7 @@ def _dispatch(kernel: Any, grid: tuple[int, int], tensors: tuple[Any, ...], *res
 @lru_cache
 def _kernel(name: str, spec: Routing | Activation | None, *types: str | bool) -> Any:
     shader = getattr(native, "activation_shader" if name == "activate" else f"{name}_shader")
-    source = str(shader(*(() if spec is None else astuple(spec)), *types))
+    source = str(shader(*(() if spec is None else by_name(spec)), *types))
     return getattr(sys.modules["torch"].mps.compile_shader(source), f"moefuse_{name}")
 
 

@@ -1,11 +1,31 @@
 """What a layer computes, apart from its weights. The C++ library checks the values."""
 
 import json
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from types import EllipsisType
-from typing import Literal
+from typing import Any, Literal
 
 from moefuse._native import native
+
+
+def by_name(spec: Any) -> tuple[Any, ...]:
+    """A spec as the library reads it: how many fields there are, then each name and value."""
+
+    def flatten(fields: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in (fields if isinstance(fields, dict) else vars(fields)).items():
+            if isinstance(value, Fields | Routing | Activation):
+                yield from flatten(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
+    pairs = list(flatten(spec, ""))
+    return (len(pairs), *chain.from_iterable(pairs))
+
+
+class Fields(dict[str, Any]):
+    """Those of experts or of a layer."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +49,7 @@ class Routing:
     group_top: int = 2
 
     def __post_init__(self) -> None:
-        native.check_routing(*astuple(self))
+        native.check_routing(*by_name(self))
 
 
 @dataclass(frozen=True, init=False)
@@ -64,10 +84,10 @@ class Activation:
         gate_cap: float | EllipsisType | None = ...,
         up_cap: float | EllipsisType | None = ...,
     ) -> None:
-        defaults = json.loads(native.activation_defaults(name), parse_int=float)
+        defaults = json.loads(native.activation_defaults(name))
         given = {"alpha": alpha, "up_bias": up_bias, "clamp": clamp, "clamp_after": clamp_after}
         given |= {"gate_cap": gate_cap, "up_cap": up_cap}
         object.__setattr__(self, "name", name)
         for field, value in given.items():
             object.__setattr__(self, field, defaults[field] if value is ... else value)
-        native.check_activation(*astuple(self))
+        native.check_activation(*by_name(self))

@@ -10,7 +10,6 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ except ModuleNotFoundError:
 from moefuse import _mps
 from moefuse._layer import route
 from moefuse._native import native
-from moefuse._spec import Activation, Routing
+from moefuse._spec import Activation, Routing, by_name
 
 _BOUND = 3e-6
 _SMALLEST_BOUNDED = 1e-12
@@ -86,7 +85,7 @@ def _cases() -> Iterator[tuple[str, _Check]]:
 
 
 def _check_known(case: dict[str, Any], device: str) -> float:
-    routing = Routing(*case["routing"])
+    routing = Routing(**case["routing"])
 
     def row(text: str) -> torch.Tensor:
         return _numbers(text).float().repeat(routing.num_experts)[: routing.num_experts]
@@ -99,7 +98,7 @@ def _check_known(case: dict[str, Any], device: str) -> float:
 
 
 def _check_random(case: dict[str, Any], device: str) -> float:
-    routing = Routing(*case["routing"])
+    routing = Routing(**case["routing"])
     experts = routing.num_experts
     logits = (3 * _normal(2, 67, experts) - 1).to(getattr(torch, case["dtype"]))
     bias = 0.2 * _normal(1, experts) if case["has_bias"] else None
@@ -123,7 +122,7 @@ def _check_activation(activation: Activation, dtype: torch.dtype, device: str) -
     if _mps.holds(out):
         _mps.activate(activation, gate, up, out)
     else:
-        native.make_activate(*astuple(activation))(gate, up, out)
+        native.make_activate(*by_name(activation))(gate, up, out)
     gate, up = both.double().chunk(2, -1)
     limit = activation.clamp or math.inf
     gate = gate if activation.clamp_after else gate.clamp(max=limit)
@@ -154,7 +153,7 @@ def _judge(logits: torch.Tensor, routing: Routing, bias: Any, device: str) -> fl
 
 def _oracle(logits: torch.Tensor, routing: Routing, bias: Any, ids: torch.Tensor) -> str:
     """Float64's weights for `ids`, if it agrees with them."""
-    verdict = json.loads(str(native.judge_route(*astuple(routing), logits, bias, ids)))
+    verdict = json.loads(str(native.judge_route(*by_name(routing), logits, bias, ids)))
     if "fault" in verdict:
         raise AssertionError(verdict["fault"])
     return str(verdict["weights"])

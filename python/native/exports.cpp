@@ -12,56 +12,6 @@
 namespace moefuse::python {
 namespace {
 
-using nlohmann::json;
-
-// Numbers the tensors as it meets them.
-class Description {
- public:
-  explicit Description(const LayerSpec& spec)
-      : arguments({{"router_weight", add(spec.router_weight)},
-                   {"routing", json_of(spec.routing)},
-                   {"experts", add(spec.experts)},
-                   {"selection_bias", add(spec.selection_bias)},
-                   {"logit_bias", add(spec.logit_bias)},
-                   {"shared", spec.shared ? add(*spec.shared) : json()},
-                   {"shared_gate", add(spec.shared_gate)},
-                   {"expert_scale", add(spec.expert_scale)},
-                   {"expert_table", add(spec.expert_table)},
-                   {"router_has_own_input", spec.router_has_own_input}}) {}
-
-  std::vector<Tensor> tensors;
-  json arguments;
-
- private:
-  json add(const std::optional<Tensor>& tensor) {
-    if (!tensor) return {};
-    tensors.push_back(*tensor);
-    return {{"tensor", tensors.size() - 1}};
-  }
-
-  json add(const ExpertsSpec& spec) {
-    const DType format = spec.gate_up.dtype;
-    const json packed = format == DType::kI4x2 ? "int4" : "mxfp4";
-    return {{"gate_up", add(spec.gate_up)},
-            {"down", add(spec.down)},
-            {"activation", json_of(spec.activation)},
-            {"gate_up_scale", add(spec.gate_up_scale)},
-            {"down_scale", add(spec.down_scale)},
-            {"gate_up_bias", add(spec.gate_up_bias)},
-            {"down_bias", add(spec.down_bias)},
-            {"precise", spec.precise},
-            {"format", values_per_element(format) == 2 ? packed : json()},
-            {"interleaved", spec.interleaved},
-            {"weight_on_input", spec.weight_on_input},
-            {"identity_experts", spec.identity_experts},
-            {"up", add(spec.up)},
-            {"up_scale", add(spec.up_scale)},
-            {"up_bias", add(spec.up_bias)},
-            {"expert_map", add(spec.expert_map)},
-            {"output_scale", spec.output_scale}};
-  }
-};
-
 // A tvm-ffi tensor of `view`'s memory and layout, which holds `view.owner` and has type `dtype`.
 TVMFFIAny make_tensor(const Tensor& view, DLDataType dtype) {
   struct Exported {
@@ -100,11 +50,14 @@ Tensor in_storage_order(const Tensor& tensor) {
 }  // namespace
 
 TVMFFIAny arguments_of(const LayerSpec& spec) {
-  return make_text(Description(spec).arguments.dump());
+  std::vector<Tensor> tensors;
+  return make_text(fields_of(spec, &tensors).dump());
 }
 
 TVMFFIAny tensor_of(const LayerSpec& spec, int number) {
-  const Tensor tensor = Description(spec).tensors.at(number);
+  std::vector<Tensor> tensors;
+  fields_of(spec, &tensors);
+  const Tensor& tensor = tensors.at(number);
   return make_tensor(tensor, dlpack_type_of(tensor.dtype));
 }
 

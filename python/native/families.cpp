@@ -17,7 +17,7 @@ json describe(const checkpoint::LatentNames& names) {
 }
 
 json describe(const checkpoint::ExpertNames& names, const Activation& activation) {
-  return {{"activation", json_of(activation)},
+  return {{"activation", fields_of(activation)},
           {"gate", names.gate},
           {"up", names.up},
           {"down", names.down},
@@ -44,7 +44,7 @@ TVMFFIAny describe_block(Arguments& arguments) {
   const bool has_shared =
       !layout.shared.gate.empty() && !layout.shared.gate.starts_with(checkpoint::kBeside);
   const json block = {
-      {"routing", json_of(description.routing)},
+      {"routing", fields_of(description.routing)},
       {"experts", experts},
       {"shared", has_shared ? describe(layout.shared, description.shared_activation) : json()},
       {"router", layout.router},

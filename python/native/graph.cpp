@@ -9,6 +9,7 @@
 #include "core/fail.h"
 #include "ffi/dlpack.h"
 #include "ffi/function.h"
+#include "ffi/json.h"
 #include "ffi/specs.h"
 #include "graph/op_names.h"
 #include "graph/operations.h"
@@ -67,14 +68,11 @@ std::string json_of(const std::vector<graph::Operand>& operands) {
 
 // The specs are lists, in the order of the Python constructors' parameters.
 std::string json_of(const graph::Group& group) {
-  const Activation& activation = group.activation;
   return fmt::format(
       R"({{"pattern": "{}", "nodes": [{}], "position": {}, "inputs": {}, "outputs": {}, )"
-      R"("routing": {}, "activation": ["{}", {}, {}, {}, {}]}})",
+      R"("routing": {}, "activation": {}}})",
       to_string(group.pattern), fmt::join(group.nodes, ", "), group.position, json_of(group.inputs),
-      json_of(group.outputs), routing_json(group.routing), to_string(activation.kind),
-      activation.alpha, activation.up_bias,
-      activation.clamp ? fmt::format("{}", *activation.clamp) : "null", activation.clamp_after);
+      json_of(group.outputs), fields_of(group.routing).dump(), fields_of(group.activation).dump());
 }
 
 // Nodes on "mps" are described as the CPU's, whose pieces take the same operands.
@@ -129,7 +127,7 @@ TVMFFIAny fusion_counts(Arguments& /*arguments*/) {
 }
 
 TVMFFIAny make_activate(Arguments& arguments) {
-  return make_function([activation = read_activation(arguments)](Arguments& call) {
+  return make_function([activation = read_spec<Activation>(arguments)](Arguments& call) {
     const Tensor gate = read_view(call, "gate");
     const Tensor up = read_view(call, "up");
     activate(gate, up, activation, read_view(call, "out"), current_stream(gate.device));

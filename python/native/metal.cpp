@@ -20,13 +20,13 @@ DType read_float_type(Arguments& arguments, std::string_view name) {
 }  // namespace
 
 TVMFFIAny route_shader(Arguments& arguments) {
-  const Routing routing = read_routing(arguments);
+  const Routing routing = read_spec<Routing>(arguments);
   const DType logits = read_float_type(arguments, "logits");
   return make_text(metal::route_shader(routing, logits, arguments.boolean("has_selection_bias")));
 }
 
 TVMFFIAny activation_shader(Arguments& arguments) {
-  const Activation activation = read_activation(arguments);
+  const Activation activation = read_spec<Activation>(arguments);
   const DType gate = read_float_type(arguments, "gate");
   const DType up = read_float_type(arguments, "up");
   const DType out = read_float_type(arguments, "out");

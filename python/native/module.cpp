@@ -10,6 +10,7 @@
 #include "families.h"
 #include "ffi/dlpack.h"
 #include "ffi/function.h"
+#include "ffi/json.h"
 #include "ffi/specs.h"
 #include "graph.h"
 #include "metal.h"
@@ -22,29 +23,21 @@ namespace moefuse::python {
 namespace {
 
 TVMFFIAny check_routing(Arguments& arguments) {
-  validate(read_routing(arguments));
+  validate(read_spec<Routing>(arguments));
   return kNone;
 }
 
 TVMFFIAny check_activation(Arguments& arguments) {
-  validate(read_activation(arguments));
+  validate(read_spec<Activation>(arguments));
   return kNone;
 }
 
-// As JSON, whose shortest digits give Python 1.702 and not the float nearest to it.
 TVMFFIAny activation_defaults(Arguments& arguments) {
-  const Activation named = Activation::named(arguments.text("activation"));
-  const auto number = [](std::optional<float> value) {
-    return value ? fmt::format("{}", *value) : "null";
-  };
-  return make_text(fmt::format(R"({{"alpha": {}, "up_bias": {}, "clamp": {}, "clamp_after": {}, )"
-                               R"("gate_cap": {}, "up_cap": {}}})",
-                               named.alpha, named.up_bias, number(named.clamp), named.clamp_after,
-                               number(named.gate_cap), number(named.up_cap)));
+  return make_text(fields_of(Activation::named(arguments.text("activation"))).dump());
 }
 
 TVMFFIAny make_route(Arguments& arguments) {
-  return make_function([routing = read_routing(arguments)](Arguments& call) {
+  return make_function([routing = read_spec<Routing>(arguments)](Arguments& call) {
     const Tokens logits(call, "logits");
     std::optional<Tensor> bias;
     if (!call.skip_none()) bias = view_of(call.tensor("selection_bias"), "selection_bias");
@@ -64,7 +57,7 @@ TVMFFIAny call_of(const Experts& experts) {
 }
 
 TVMFFIAny make_experts(Arguments& arguments) {
-  return make_function([experts = Experts(read_experts(arguments))](Arguments& lookup) {
+  return make_function([experts = Experts(read_spec<ExpertsSpec>(arguments))](Arguments& lookup) {
     const std::string_view member = lookup.text("member");
     if (member == "call") return call_of(experts);
     if (member != "warm") fail("member: expected call or warm, got '{}'", member);
@@ -74,7 +67,9 @@ TVMFFIAny make_experts(Arguments& arguments) {
   });
 }
 
-TVMFFIAny make_layer(Arguments& arguments) { return members_of(Layer(read_layer(arguments))); }
+TVMFFIAny make_layer(Arguments& arguments) {
+  return members_of(Layer(read_spec<LayerSpec>(arguments)));
+}
 
 TVMFFIAny load_layer(Arguments& arguments) {
   const std::string_view folder = arguments.text("folder");

@@ -134,14 +134,14 @@ TVMFFIAny range_of_experts(Arguments& arguments) {
 }
 
 TVMFFIAny make_shard(Arguments& arguments) {
-  return make_function(Shard{read_rank(arguments), read_layer(arguments)});
+  return make_function(Shard{read_rank(arguments), read_spec<LayerSpec>(arguments)});
 }
 
 TVMFFIAny make_expert_shard(Arguments& arguments) {
   return make_function(Shard{read_rank(arguments),
                              {.routing = {.num_experts = arguments.integer("num_experts"),
                                           .top_k = arguments.integer("num_topk")},
-                              .experts = read_experts(arguments)},
+                              .experts = read_spec<ExpertsSpec>(arguments)},
                              /*has_router=*/false});
 }
 

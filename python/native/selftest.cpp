@@ -5,6 +5,7 @@
 
 #include "ffi/dlpack.h"
 #include "ffi/function.h"
+#include "ffi/json.h"
 #include "ffi/specs.h"
 #include "reference/compare.h"
 #include "reference/route_cases.h"
@@ -24,14 +25,14 @@ TVMFFIAny route_cases(Arguments& /*arguments*/) {
   for (const auto& [name, routing, logits, bias, ids, weights] : reference::known_routes()) {
     known.push_back(fmt::format(
         R"({{"name": "{}", "routing": {}, "logits": {}, "bias": {}, "ids": [{}], "weights": {}}})",
-        name, routing_json(routing), json_of(logits), json_of(bias), fmt::join(ids, ", "),
+        name, fields_of(routing).dump(), json_of(logits), json_of(bias), fmt::join(ids, ", "),
         json_of(weights)));
   }
   std::vector<std::string> random;
   for (const auto& [name, routing, dtype, has_bias] : reference::random_routes()) {
     random.push_back(
         fmt::format(R"({{"name": "{}", "routing": {}, "dtype": "{}", "has_bias": {}}})", name,
-                    routing_json(routing), to_string(dtype), has_bias));
+                    fields_of(routing).dump(), to_string(dtype), has_bias));
   }
   return make_text(fmt::format(R"({{"known": [{}], "random": [{}]}})", fmt::join(known, ", "),
                                fmt::join(random, ", ")));
@@ -39,7 +40,7 @@ TVMFFIAny route_cases(Arguments& /*arguments*/) {
 
 TVMFFIAny judge_route(Arguments& arguments) {
   const auto read = [&](std::string_view name) { return view_of(arguments.tensor(name), name); };
-  const Routing routing = read_routing(arguments);
+  const Routing routing = read_spec<Routing>(arguments);
   const reference::Values logits = reference::read_values(read("logits"));
   std::optional<Tensor> bias;
   if (!arguments.skip_none()) bias = read("selection_bias");

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from dataclasses import astuple
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import moefuse
 from metal_emulator import Emulator, Kernel
 from moefuse import _mps, selftest
 from moefuse._native import native
+from moefuse._spec import by_name
 
 ROUTING = moefuse.Routing(40, 3, "sqrt_softplus", normalize=True, num_groups=4, top_groups=2)
 
@@ -181,7 +181,7 @@ def test_what_has_no_kernel_is_refused(emulator, monkeypatch):
     with pytest.raises(ValueError, match=r"gate_up: .* on mps, .* stay with PyTorch.*\.cpu\(\)"):
         moefuse.Experts(randn(2, 64, 32), randn(2, 32, 32))
     with pytest.raises(ValueError, match=r"activation: expected swiglu, .* got geglu"):
-        native.activation_shader(*astuple(moefuse.Activation("geglu")), *["float32"] * 3)
+        native.activation_shader(*by_name(moefuse.Activation("geglu")), *["float32"] * 3)
     monkeypatch.setattr(Kernel, "thread_execution_width", 16)
     with pytest.raises(RuntimeError, match=r"SIMD groups of 32 lanes.* got 16"):
         moefuse.route(randn(2, 40), ROUTING, randn(40))

@@ -1,6 +1,5 @@
 """What a rewritten FX graph calls in place of a group's nodes."""
 
-from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from moefuse import _mps
 from moefuse._layer import route_as
 from moefuse._native import native
-from moefuse._spec import Activation, Routing
+from moefuse._spec import Activation, Routing, by_name
 from moefuse._torch import ExpertsOptions, describe, output
 
 # Where the operator's names differ from the planner's.
@@ -26,14 +25,14 @@ class FusedGroup(torch.nn.Module):
         # Only their first axis may be T. The planner's value for it is that of the trace.
         self._shapes = {role: shape for role, (_, shape) in group["inputs"].items()}
         self._dtypes = dtypes
-        self._activation = Activation(*group["activation"])
+        self._activation = Activation(**group["activation"])
         if self._pattern in ("routing", "layer"):
-            self._routing = Routing(*group["routing"])
+            self._routing = Routing(**group["routing"])
         if self._pattern in ("experts", "layer"):
             options = ExpertsOptions(self._activation, interleaved=group.get("interleaved", False))
             self._spec = describe(self._routing if self._pattern == "layer" else None, options)
         if self._pattern == "activation":
-            self._activate_rows = native.make_activate(*astuple(self._activation))
+            self._activate_rows = native.make_activate(*by_name(self._activation))
 
     def forward(self, shapes: list[list[int]], *inputs: torch.Tensor) -> list[torch.Tensor]:
         operands = dict(zip(self._shapes, (tensor.detach() for tensor in inputs), strict=True))

@@ -9,7 +9,7 @@ from torch import Tensor
 from moefuse._layer import experts_spec
 from moefuse._native import native
 from moefuse._ranks import TIMEOUT_SECONDS, experts_of, place_in
-from moefuse._spec import Activation
+from moefuse._spec import Activation, by_name
 from moefuse._tensors import run
 from moefuse._transport import SymmetricBuffer, Transport
 
@@ -66,7 +66,11 @@ class SymmBuffer:
         return self._operations[key]
 
     def _shard(self, l1: Weights, l2: Weights, activation: Activation) -> Any:
-        experts = experts_spec(l1[0], l2[0], activation, l1[1], l2[1])
+        experts = by_name(
+            experts_spec(
+                activation, gate_up=l1[0], down=l2[0], gate_up_scale=l1[1], down_scale=l2[1]
+            )
+        )
         return native.make_expert_shard(*self._place, self.num_experts, self.num_topk, *experts)
 
     def _shapes(self, device: torch.device) -> list[Weights]:

@@ -131,9 +131,9 @@ Tensor Arguments::weight(std::string_view name) {
   return owning(object, view_of(*TVMFFITensorGetDLTensorPtr(object), name));
 }
 
-Tensor Arguments::packed_weight(std::string_view name, DType dtype) {
+Tensor Arguments::packed_weight(std::string_view name, std::string_view format) {
   TVMFFIObjectHandle object = tensor_object(name);
-  return owning(object, packed_view_of(*TVMFFITensorGetDLTensorPtr(object), name, dtype));
+  return owning(object, packed_view_of(*TVMFFITensorGetDLTensorPtr(object), name, format));
 }
 
 Tensor Arguments::scales(std::string_view name) {

@@ -28,8 +28,8 @@ class Arguments {
   const DLTensor& tensor(std::string_view name);
   // A view that keeps its memory alive.
   Tensor weight(std::string_view name);
-  // The same for integers that hold 4-bit values, as bytes of `dtype`.
-  Tensor packed_weight(std::string_view name, DType dtype);
+  // The same for integers that hold the codes of the format named.
+  Tensor packed_weight(std::string_view name, std::string_view format);
   // The same for scales, of which uint8 ones are E8M0.
   Tensor scales(std::string_view name);
   // The tvm-ffi object behind a tensor.
@@ -44,6 +44,8 @@ class Arguments {
     return (this->*read)(name);
   }
 
+  // The next argument alone, to be read later.
+  Arguments take_one(std::string_view name) { return Arguments({&next(name), 1}); }
   // Moves past the next argument if it is None.
   bool skip_none();
   bool at_end() const { return values_.empty(); }

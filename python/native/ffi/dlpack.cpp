@@ -48,7 +48,7 @@ DType dtype_of(DLDataType dtype, std::string_view name) {
   }
   if ((dtype.code == kDLInt || dtype.code == kDLUInt) &&
       (name == "gate_up" || name == "up" || name == "down")) {
-    fail("{}: expected floating-point weights, or a format for 4-bit ones, got {}", name,
+    fail("{}: expected floating-point weights, or a format for quantised ones, got {}", name,
          name_of(dtype));
   }
   if (name == "skip") fail("skip: expected dtype bool, got {}", name_of(dtype));
@@ -102,12 +102,18 @@ Tensor view_of(const DLTensor& tensor, std::string_view name) {
   return view;
 }
 
-Tensor packed_view_of(const DLTensor& tensor, std::string_view name, DType dtype) {
+Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string_view format) {
   const DLDataType stored = tensor.dtype;
-  if (stored.code == kDLFloat4_e2m1fn && dtype == DType::kF4E2M1x2) return view_of(tensor, name);
-  if ((stored.code != kDLInt && stored.code != kDLUInt) || stored.lanes != 1 ||
-      (stored.bits != 8 && stored.bits != 32)) {
-    fail("{}: expected 4-bit values packed in uint8, int8 or int32, got {}", name, name_of(stored));
+  if (stored.code == kDLFloat4_e2m1fn && format.ends_with("fp4")) return view_of(tensor, name);
+  const bool is_integer = (stored.code == kDLInt || stored.code == kDLUInt) && stored.lanes == 1;
+  const std::string held =
+      fmt::format("{}{}", stored.code == kDLUInt && stored.bits == 8 ? 'U' : 'I', stored.bits);
+  const auto* const row = std::ranges::find_if(kFormats, [&](const Format& candidate) {
+    return candidate.name == format && candidate.is_held_in(held);
+  });
+  if (!is_integer || row == kFormats.end()) {
+    fail("{}: expected {} values packed in uint8, int8 or int32, got {}", name, format,
+         name_of(stored));
   }
   // Any known dtype of the same size gives the address, the shape and the strides.
   DLTensor known = tensor;
@@ -118,7 +124,7 @@ Tensor packed_view_of(const DLTensor& tensor, std::string_view name, DType dtype
   for (int axis = 0; axis < view.rank(); ++axis) {
     (axis + 1 < view.rank() ? view.strides : view.shape)[axis] *= bytes;
   }
-  view.dtype = dtype;
+  view.dtype = row->code;
   return view;
 }
 
@@ -149,7 +155,10 @@ Tensor entries_of(const DLTensor& tensor, std::string_view name, const DLTensor&
 }
 
 DLDataType dlpack_type_of(DType dtype) {
-  if (dtype == DType::kF8E8M0 || values_per_element(dtype) == 2) return {kDLUInt, 8, 1};
+  if (dtype == DType::kF8E8M0) return {kDLUInt, 8, 1};
+  if (const Format* format = find_format(dtype); format != nullptr && needs_name(*format)) {
+    return {format->is_held_in("U8") ? kDLUInt : kDLInt, 8, 1};
+  }
   const auto* const known = std::ranges::find(kDTypes, dtype, &KnownDType::dtype);
   if (known == kDTypes.end()) fail("dtype: expected one that DLPack has, got {}", to_string(dtype));
   return {known->code, known->bits, 1};

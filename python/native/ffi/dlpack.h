@@ -5,15 +5,20 @@
 
 #include <string_view>
 
-#include "moefuse/tensor.h"
+#include "core/format.h"
 
 namespace moefuse::python {
 
 // `name` is the Python argument's, for errors.
 Tensor view_of(const DLTensor& tensor, std::string_view name);
 
-// Integers that hold 4-bit values along the last axis, as bytes of `dtype`.
-Tensor packed_view_of(const DLTensor& tensor, std::string_view name, DType dtype);
+// Whether its codes come in integers, so that Python has to name it.
+constexpr bool needs_name(const Format& format) {
+  return format.is_held_in("U8") || format.is_held_in("I8");
+}
+
+// Integers that hold codes along the last axis, as the dtype of those codes.
+Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string_view format);
 
 // A view with one row for each token: [B, S, N] becomes [B * S, N]. The leading axes must be those
 // of `tokens`, which is the call's first tensor.
@@ -22,7 +27,7 @@ Tensor rows_of(const DLTensor& tensor, std::string_view name, const DLTensor& to
 // The same for one value for each token: [B, S] becomes [B * S].
 Tensor entries_of(const DLTensor& tensor, std::string_view name, const DLTensor& tokens);
 
-// 4-bit values and E8M0 scales come as uint8, which every framework has.
+// Codes and E8M0 scales come as plain bytes, which every framework has.
 DLDataType dlpack_type_of(DType dtype);
 // Such as "bfloat16".
 DLDataType parse_dlpack_type(std::string_view name);

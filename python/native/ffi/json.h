@@ -1,33 +1,43 @@
-// With the names of the Python classes' fields.
+// Specs for Python, under the names of its classes' fields.
 #pragma once
 
-#include <nlohmann/json.hpp>
+#include <fmt/core.h>
 
-#include "moefuse/spec.h"
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "core/fields.h"
+#include "ffi/dlpack.h"
 
 namespace moefuse::python {
 
-inline nlohmann::json json_of(const Routing& routing) {
-  return {{"num_experts", routing.num_experts},
-          {"top_k", routing.top_k},
-          {"score", to_string(routing.score)},
-          {"normalize", routing.normalize},
-          {"norm_min", routing.norm_min},
-          {"norm_eps", routing.norm_eps},
-          {"scale", routing.scale},
-          {"num_groups", routing.num_groups},
-          {"top_groups", routing.top_groups},
-          {"group_top", routing.group_top}};
-}
-
-inline nlohmann::json json_of(const Activation& activation) {
-  const auto bound = [](std::optional<float> value) {
-    return value ? nlohmann::json(*value) : nlohmann::json();
-  };
-  return {{"name", to_string(activation.kind)},    {"alpha", activation.alpha},
-          {"up_bias", activation.up_bias},         {"clamp", bound(activation.clamp)},
-          {"clamp_after", activation.clamp_after}, {"gate_cap", bound(activation.gate_cap)},
-          {"up_cap", bound(activation.up_cap)}};
+// A tensor is appended to `tensors`, and stands as {"tensor": its number}.
+template <typename Field>
+nlohmann::json fields_of(const Field& field, std::vector<Tensor>* tensors = nullptr) {
+  using nlohmann::json;
+  if constexpr (requires { field.has_value(); }) {
+    return field ? fields_of(*field, tensors) : json();
+  } else if constexpr (std::is_same_v<Field, Tensor>) {
+    tensors->push_back(field);
+    return {{"tensor", tensors->size() - 1}};
+  } else if constexpr (std::is_class_v<Field>) {
+    json all;
+    visit_fields(field, [&](std::string_view name, const auto& part) {
+      all[std::string(name)] = fields_of(part, tensors);
+    });
+    if constexpr (std::is_same_v<Field, ExpertsSpec>) {
+      const Format& format = *find_format(field.gate_up.dtype);
+      all["format"] = needs_name(format) ? json(format.name) : json();
+    }
+    return all;
+  } else if constexpr (std::is_enum_v<Field>) {
+    return to_string(field);
+  } else if constexpr (std::is_same_v<Field, float>) {
+    // The shortest digits give Python 1.702, and not the float nearest to it.
+    return json::parse(fmt::format("{}", field)).template get<double>();
+  } else {
+    return field;
+  }
 }
 
 }  // namespace moefuse::python

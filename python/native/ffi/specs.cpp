@@ -1,84 +1,102 @@
 #include "ffi/specs.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <map>
+#include <vector>
 
 #include "core/argument.h"
 #include "core/fail.h"
+#include "core/fields.h"
+#include "ffi/dlpack.h"
 
-// A braced list is evaluated from left to right, which is the order in which these read.
 namespace moefuse::python {
 namespace {
 
-std::optional<DType> read_format(Arguments& arguments) {
-  const std::optional<std::string_view> name = arguments.optional(&Arguments::text, "format");
-  if (!name) return std::nullopt;
-  if (name == "mxfp4") return DType::kF4E2M1x2;
-  if (name == "int4") return DType::kI4x2;
-  fail("format: expected mxfp4, int4 or None, got '{}'", *name);
-}
+class Fields {
+ public:
+  explicit Fields(Arguments& arguments) {
+    for (int left = arguments.integer("fields"); left > 0; --left) {
+      const std::string name(arguments.text("field"));
+      values_.emplace(name, arguments.take_one(name));
+    }
+  }
+
+  template <typename Spec>
+  void fill(Spec& spec, const std::string& prefix) {
+    std::optional<std::string_view> format;
+    if (auto given = values_.extract(prefix + "format")) format = read_format(given.mapped());
+    visit_fields(spec, [&]<typename Field>(std::string_view name, Field& field) {
+      const std::string path = prefix + std::string(name);
+      if constexpr (requires { visit_fields(field, [](auto, auto&) {}); }) {
+        fill(field, path + ".");
+      } else if constexpr (std::is_same_v<Field, std::optional<ExpertsSpec>>) {
+        if (values_.contains(path + ".gate_up")) fill(field.emplace(), path + ".");
+      } else if (auto given = values_.extract(path)) {
+        read(given.mapped(), name, format, field);
+      }
+    });
+  }
+
+  void require_all_used() const {
+    if (!values_.empty()) fail("{}: expected a field of the spec", values_.begin()->first);
+  }
+
+ private:
+  static std::optional<std::string_view> read_format(Arguments value) {
+    const std::optional<std::string_view> name = value.optional(&Arguments::text, "format");
+    std::vector<std::string_view> known;
+    for (const Format& format : kFormats) {
+      if (needs_name(format) && !std::ranges::count(known, format.name))
+        known.push_back(format.name);
+    }
+    if (!name || std::ranges::count(known, *name) > 0) return name;
+    fail("format: expected {} or None, got '{}'", fmt::join(known, ", "), *name);
+  }
+
+  template <typename Field>
+  static void read(Arguments value, std::string_view name, std::optional<std::string_view> format,
+                   Field& field) {
+    if constexpr (requires { field.emplace(); }) {
+      if (!value.skip_none()) read(value, name, format, field.emplace());
+    } else if constexpr (std::is_same_v<Field, Tensor>) {
+      if (name == "router_weight" && value.skip_none()) return;
+      const bool is_codes = format && (name == "gate_up" || name == "up" || name == "down");
+      field = is_codes ? value.packed_weight(name, *format)
+              : name.ends_with("_scale") && name != "expert_scale" ? value.scales(name)
+                                                                   : value.weight(name);
+    } else if constexpr (std::is_same_v<Field, Score>) {
+      field = parse_score(value.text(name));
+    } else if constexpr (std::is_same_v<Field, ActivationKind>) {
+      field = Activation::named(value.text("activation")).kind;
+    } else if constexpr (std::is_same_v<Field, bool>) {
+      field = value.boolean(name);
+    } else if constexpr (std::is_same_v<Field, int>) {
+      field = value.integer(name);
+    } else {
+      field = value.real(name);
+    }
+  }
+
+  std::map<std::string, Arguments> values_;
+};
 
 }  // namespace
 
-Routing read_routing(Arguments& arguments) {
-  return {.num_experts = arguments.integer("num_experts"),
-          .top_k = arguments.integer("top_k"),
-          .score = parse_score(arguments.text("score")),
-          .normalize = arguments.boolean("normalize"),
-          .norm_min = arguments.real("norm_min"),
-          .norm_eps = arguments.real("norm_eps"),
-          .scale = arguments.real("scale"),
-          .num_groups = arguments.integer("num_groups"),
-          .top_groups = arguments.integer("top_groups"),
-          .group_top = arguments.integer("group_top")};
-}
-
-Activation read_activation(Arguments& arguments) {
-  return {.kind = Activation::named(arguments.text("activation")).kind,
-          .alpha = arguments.real("alpha"),
-          .up_bias = arguments.real("up_bias"),
-          .clamp = arguments.optional(&Arguments::real, "clamp"),
-          .clamp_after = arguments.boolean("clamp_after"),
-          .gate_cap = arguments.optional(&Arguments::real, "gate_cap"),
-          .up_cap = arguments.optional(&Arguments::real, "up_cap")};
-}
-
-ExpertsSpec read_experts(Arguments& arguments) {
-  const std::optional<DType> packed = read_format(arguments);
-  const auto weights = [&](std::string_view name) {
-    return packed ? arguments.packed_weight(name, *packed) : arguments.weight(name);
-  };
-  return {.gate_up = weights("gate_up"),
-          .down = weights("down"),
-          .activation = read_activation(arguments),
-          .gate_up_scale = arguments.optional(&Arguments::scales, "gate_up_scale"),
-          .down_scale = arguments.optional(&Arguments::scales, "down_scale"),
-          .gate_up_bias = arguments.optional(&Arguments::weight, "gate_up_bias"),
-          .down_bias = arguments.optional(&Arguments::weight, "down_bias"),
-          .precise = arguments.boolean("precise"),
-          .interleaved = arguments.boolean("interleaved"),
-          .weight_on_input = arguments.boolean("weight_on_input"),
-          .identity_experts = arguments.integer("identity_experts"),
-          .up = arguments.skip_none() ? std::nullopt : std::optional(weights("up")),
-          .up_bias = arguments.optional(&Arguments::weight, "up_bias"),
-          .up_scale = arguments.optional(&Arguments::scales, "up_scale"),
-          .expert_map = arguments.optional(&Arguments::weight, "expert_map"),
-          .output_scale = arguments.real("output_scale")};
-}
-
-LayerSpec read_layer(Arguments& arguments) {
-  LayerSpec spec{
-      .router_weight = arguments.optional(&Arguments::weight, "router_weight").value_or(Tensor{}),
-      .routing = read_routing(arguments),
-      .experts = read_experts(arguments),
-      .selection_bias = arguments.optional(&Arguments::weight, "selection_bias"),
-      .logit_bias = arguments.optional(&Arguments::weight, "logit_bias")};
-  if (arguments.boolean("shared")) spec.shared = read_experts(arguments);
-  spec.shared_gate = arguments.optional(&Arguments::weight, "shared_gate");
-  spec.expert_scale = arguments.optional(&Arguments::weight, "expert_scale");
-  spec.expert_table = arguments.optional(&Arguments::weight, "expert_table");
-  spec.router_has_own_input = arguments.boolean("router_has_own_input");
+template <typename Spec>
+Spec read_spec(Arguments& arguments) {
+  Fields fields(arguments);
+  Spec spec;
+  fields.fill(spec, "");
+  fields.require_all_used();
   return spec;
 }
+
+template Routing read_spec(Arguments&);
+template Activation read_spec(Arguments&);
+template ExpertsSpec read_spec(Arguments&);
+template LayerSpec read_spec(Arguments&);
 
 DType read_input_dtype(Arguments& arguments) {
   const std::string_view name = arguments.text("dtype");
@@ -86,13 +104,6 @@ DType read_input_dtype(Arguments& arguments) {
     if (name == to_string(dtype)) return dtype;
   }
   fail("dtype: expected float32, float16 or bfloat16, got '{}'", name);
-}
-
-std::string routing_json(const Routing& routing) {
-  return fmt::format(R"([{}, {}, "{}", {}, {}, {}, {}, {}, {}, {}])", routing.num_experts,
-                     routing.top_k, to_string(routing.score), routing.normalize, routing.norm_min,
-                     routing.norm_eps, routing.scale, routing.num_groups, routing.top_groups,
-                     routing.group_top);
 }
 
 }  // namespace moefuse::python

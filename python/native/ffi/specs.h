@@ -1,20 +1,16 @@
-// Specs from flat argument lists, in the order of the Python constructors' parameters.
+// Specs from Python. One arrives as a number of fields, and then each field's name and value.
+// Those of a spec inside it have names such as "routing.top_k".
 #pragma once
-
-#include <string>
 
 #include "ffi/arguments.h"
 #include "moefuse/spec.h"
 
 namespace moefuse::python {
 
-Routing read_routing(Arguments& arguments);
-Activation read_activation(Arguments& arguments);
-ExpertsSpec read_experts(Arguments& arguments);
-LayerSpec read_layer(Arguments& arguments);
-DType read_input_dtype(Arguments& arguments);
+// For `Routing`, `Activation`, `ExpertsSpec` and `LayerSpec`.
+template <typename Spec>
+Spec read_spec(Arguments& arguments);
 
-// A JSON list in that order.
-std::string routing_json(const Routing& routing);
+DType read_input_dtype(Arguments& arguments);
 
 }  // namespace moefuse::python
