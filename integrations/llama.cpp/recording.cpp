@@ -6,7 +6,7 @@
 #include <ostream>
 
 #include "core/fail.h"
-#include "graph/op_names.h"
+#include "graph/well_formed.h"
 
 namespace moefuse::llama {
 namespace {

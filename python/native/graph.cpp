@@ -11,8 +11,8 @@
 #include "ffi/function.h"
 #include "ffi/json.h"
 #include "ffi/specs.h"
-#include "graph/op_names.h"
 #include "graph/operations.h"
+#include "graph/well_formed.h"
 #include "layer/ops.h"
 #include "moefuse/graph.h"
 

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "core/fail.h"
-#include "core/overlap.h"
 
 namespace moefuse {
 namespace {

@@ -37,4 +37,11 @@ struct Argument {
 void check_floats(const Argument& values, const Dims& shape, std::string_view axes,
                   const Argument& neighbour);
 
+// Whether two tensors of rank 1 or 2 share a byte. The answer is exact, so two column slices of
+// one buffer do not overlap. Elements along the last axis must be adjacent.
+bool overlaps(const Tensor& first, const Tensor& second);
+
+// Whether both put every index at the same address.
+bool same_view(const Tensor& first, const Tensor& second);
+
 }  // namespace moefuse

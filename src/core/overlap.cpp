@@ -1,8 +1,8 @@
-#include "core/overlap.h"
-
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+
+#include "core/argument.h"
 
 namespace moefuse {
 namespace {

@@ -1,42 +1,33 @@
 #include "moefuse/spec.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 
 namespace moefuse {
+namespace {
+
+// In the order of the enumerations.
+constexpr std::array kScoreNames = {"softmax", "sigmoid", "sqrt_softplus"};
+constexpr std::array kActivationNames = {"swiglu", "geglu", "geglu_tanh", "relu2", "situ"};
+
+std::string name_in(const auto& names, auto value, std::string_view field, std::string_view type) {
+  if (static_cast<std::size_t>(value) < names.size()) return names[static_cast<int>(value)];
+  fail("{}: expected a value of moefuse::{}, got {}", field, type, static_cast<int>(value));
+}
+
+}  // namespace
 
 Score parse_score(std::string_view name) {
-  for (const Score score : {Score::kSoftmax, Score::kSigmoid, Score::kSqrtSoftplus}) {
-    if (name == to_string(score)) return score;
-  }
+  const auto* const found = std::ranges::find(kScoreNames, name);
+  if (found != kScoreNames.end()) return static_cast<Score>(found - kScoreNames.begin());
   fail("score: expected softmax, sigmoid or sqrt_softplus, got '{}'", name);
 }
 
-std::string to_string(Score score) {
-  switch (score) {
-    case Score::kSoftmax:
-      return "softmax";
-    case Score::kSigmoid:
-      return "sigmoid";
-    case Score::kSqrtSoftplus:
-      return "sqrt_softplus";
-  }
-  fail("score: expected a value of moefuse::Score, got {}", static_cast<int>(score));
-}
+std::string to_string(Score score) { return name_in(kScoreNames, score, "score", "Score"); }
 
 std::string to_string(ActivationKind kind) {
-  switch (kind) {
-    case ActivationKind::kSwiGlu:
-      return "swiglu";
-    case ActivationKind::kGeGlu:
-      return "geglu";
-    case ActivationKind::kGeGluTanh:
-      return "geglu_tanh";
-    case ActivationKind::kRelu2:
-      return "relu2";
-    case ActivationKind::kSitu:
-      return "situ";
-  }
-  fail("activation: expected a value of moefuse::ActivationKind, got {}", static_cast<int>(kind));
+  return name_in(kActivationNames, kind, "activation", "ActivationKind");
 }
 
 Activation Activation::named(std::string_view name) {

@@ -1,8 +1,8 @@
 // The compiler turns these loops into vector code, once for each instruction set.
-#include "cpu/activation.h"
-
-#include "cpu/simd/targets.h"
 #include "math/activation.h"
+
+#include "cpu/ops.h"
+#include "cpu/simd/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/activation.cpp"

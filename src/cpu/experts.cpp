@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/activation.h"
 #include "cpu/gemm.h"
+#include "cpu/ops.h"
 #include "cpu/parallel.h"
 
 namespace moefuse::cpu {

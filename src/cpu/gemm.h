@@ -1,7 +1,6 @@
 // The one matrix product behind the router and the experts' projections.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "math/activation.h"
-#include "moefuse/tensor.h"
+#include "moefuse/spec.h"
 
 namespace moefuse::cpu {
 
@@ -10,5 +10,9 @@ void activate(const Tensor& gate, const Tensor& up, math::ActivationParams param
               const Tensor& out);
 void reduce(const Tensor& values, const Tensor& weights, const Tensor& out);
 void gather(const Tensor& source, const Tensor& rows, const Tensor& out);
+
+// One gate or up value lies `step` after the one before: 1, or 2 if they are interleaved.
+void activate_row(const Activation& activation, const float* gates, const float* ups,
+                  std::size_t step, std::span<float> hidden);
 
 }  // namespace moefuse::cpu

@@ -1,6 +1,4 @@
 // Ranks compare their specs as text, a line for each field.
-#include "distributed/agreement.h"
-
 #include <fmt/format.h>
 
 #include <atomic>
@@ -10,6 +8,7 @@
 
 #include "core/fail.h"
 #include "core/fields.h"
+#include "distributed/shard.h"
 #include "distributed/wire.h"
 
 namespace moefuse {

@@ -7,7 +7,6 @@
 #include "core/fail.h"
 #include "core/parts.h"
 #include "cuda/launch/ops.h"
-#include "distributed/agreement.h"
 #include "distributed/plan.h"
 #include "distributed/shard.h"
 #include "distributed/wire.h"

@@ -1,7 +1,6 @@
 // activation = [clamp] swish(gate) * ([clamp] up [+ constant]), where the gate's clamp may come
 //              before the swish or after it
 // swish      = silu(g) | g * sigmoid([alpha *] g) | the gate of a SwiGLU op
-#include <cmath>
 
 #include "graph/grammar.h"
 

@@ -1,9 +1,8 @@
-#include "graph/boundaries.h"
-
 #include <algorithm>
 #include <cstdint>
 
 #include "core/fail.h"
+#include "graph/operations.h"
 #include "moefuse/graph.h"
 
 namespace moefuse::graph {

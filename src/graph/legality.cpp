@@ -6,7 +6,7 @@
 #include <functional>
 #include <utility>
 
-#include "core/overlap.h"
+#include "core/argument.h"
 
 namespace moefuse::graph {
 namespace {

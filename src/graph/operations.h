@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "moefuse/graph.h"
 
@@ -14,5 +15,8 @@ std::optional<std::string> why_unsupported(const Group& group, bool host_convert
 
 // Throws `ArgumentError` for a group that cannot be run.
 std::function<void(Stream)> make_operation(const Group& group);
+
+// Where the buffers would be cut if there were no groups.
+std::vector<int> even_boundaries(int num_nodes, int num_buffers);
 
 }  // namespace moefuse::graph

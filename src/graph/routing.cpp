@@ -1,7 +1,6 @@
 // routing = score [bias] [groups] top-k gather [norm] [scale]
 //         | top-k gather score [norm] [scale]
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "graph/grammar.h"

@@ -2,11 +2,17 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "moefuse/graph.h"
 
 namespace moefuse::graph {
+
+// The names under which ops cross to Python and are recorded in files.
+std::string_view name_of(Op op);
+// Throws `ArgumentError` for any other text.
+Op op_named(std::string_view name);
 
 // "node 7 (name)".
 std::string label(std::span<const Node> nodes, int index);

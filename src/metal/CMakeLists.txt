@@ -7,6 +7,5 @@ foreach(file ../math/portable.h ../math/scores.h ../math/activation.h kernels/nu
   file(READ ${file} text)
   string(REGEX REPLACE "#pragma once\n|#include \"[^\"]*\"\n" "" ${name}_text "${text}")
 endforeach()
-configure_file(texts.cpp.in texts.cpp @ONLY)
-
-target_sources(moefuse PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/texts.cpp)
+configure_file(texts.h.in metal/texts.h @ONLY)
+target_include_directories(moefuse PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

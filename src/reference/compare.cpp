@@ -8,7 +8,6 @@
 #include <limits>
 
 #include "core/fail.h"
-#include "reference/ranking.h"
 
 namespace moefuse::reference {
 namespace {

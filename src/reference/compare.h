@@ -1,8 +1,11 @@
 // The accuracy that moefuse promises, as checks of a back end's results against the oracle.
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "reference/reference.h"
 
@@ -33,5 +36,25 @@ struct Verdict {
 // `quantised` is the oracle's result with the 8-bit `Activations` of a back end that has
 // them. The bounds over the batch apply from 64 tokens up.
 Verdict judge(const Values& result, const Values& exact, const std::optional<Values>& quantised);
+
+// What one token's experts and groups are ranked by.
+struct Keys {
+  std::vector<double> experts;
+  // One entry, of no consequence, when there are no groups.
+  std::vector<double> groups;
+
+  std::int64_t group_of(std::int64_t expert) const {
+    return expert / (std::ssize(experts) / std::ssize(groups));
+  }
+};
+
+Keys keys_of(std::span<const double> logits, const Routing& routing,
+             const std::optional<Tensor>& selection_bias);
+
+// Whether `a` exceeds `b` by more than `margin`. Every number is ahead of NaN.
+bool is_ahead(double a, double b, double margin = 0);
+
+// Indices, from the largest key down. The lower index wins a tie.
+std::vector<std::int64_t> best_first(std::span<const double> keys);
 
 }  // namespace moefuse::reference

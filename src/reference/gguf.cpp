@@ -1,5 +1,4 @@
-#include "reference/gguf.h"
-
+// GGUF's block formats, one weight at a time.
 #include <cmath>
 
 #include "reference/numbers.h"

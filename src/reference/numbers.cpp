@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "core/fail.h"
-#include "reference/gguf.h"
 #include "reference/reference.h"
 
 namespace moefuse::reference {

@@ -15,6 +15,9 @@ inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 // One row of a tensor of rank 2, or all of one of rank 1. 4-bit codes give two values a byte.
 void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values);
 
+// The same for GGUF's formats.
+void read_gguf_row(const Tensor& tensor, std::int64_t row, std::span<double> values);
+
 double f16_value(std::uint16_t code);
 double e2m1_value(unsigned code);
 

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "reference/ranking.h"
+#include "reference/compare.h"
 #include "reference/reference.h"
 
 namespace moefuse::reference {

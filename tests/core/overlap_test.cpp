@@ -1,9 +1,9 @@
-#include "core/overlap.h"
-
 #include <gtest/gtest.h>
 
 #include <bitset>
 #include <random>
+
+#include "core/argument.h"
 
 namespace moefuse {
 namespace {

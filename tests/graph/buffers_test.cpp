@@ -6,9 +6,9 @@
 
 #include "core/refusal.h"
 #include "cuda/jit/jit_fixture.h"
-#include "cuda/launch/programs.h"
+#include "cuda/launch/configs.h"
 #include "cuda/runtime/device.h"
-#include "graph/boundaries.h"
+#include "graph/operations.h"
 #include "graph/plans.h"
 #include "support/backends.h"
 

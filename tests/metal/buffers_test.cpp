@@ -8,7 +8,7 @@
 #include <map>
 #include <stdexcept>
 
-#include "graph/boundaries.h"
+#include "graph/operations.h"
 #include "graph/plans.h"
 #include "metal/lanes.h"
 #include "moefuse/metal.h"

@@ -1,5 +1,3 @@
-#include "checkpoint/families/compressed_tensors.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>

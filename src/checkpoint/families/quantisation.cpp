@@ -3,8 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/families/compressed_tensors.h"
-
 namespace moefuse::checkpoint {
 namespace {
 

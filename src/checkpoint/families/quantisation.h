@@ -33,4 +33,9 @@ Quantisation read_quantisation(const Config& config, const Description& descript
 // The block of FP8 weights that `key` gives as [rows, columns].
 ScaleBlock read_scale_block(const Config& config, std::string_view key);
 
+Quantisation read_compressed_tensors(const Config& options);
+
+// Refuses what it does to a model beside quantising: transforms of activations, and sparsity.
+void require_plain_modules(const Config& options, const Description& description);
+
 }  // namespace moefuse::checkpoint

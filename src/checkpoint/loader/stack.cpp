@@ -1,9 +1,7 @@
 #include "checkpoint/loader/stack.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <limits>
 
 #include "checkpoint/loader/weight_memory.h"
 #include "core/argument.h"
@@ -11,10 +9,6 @@
 
 namespace moefuse::checkpoint {
 namespace {
-
-float e8m0_to_float(std::uint8_t code) {
-  return code == 0xFF ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, code - 127);
-}
 
 template <typename Code, typename Decode>
 void append_decoded(const StoredTensor& part, const Decode& decode, std::vector<float>& values) {
@@ -27,7 +21,7 @@ std::vector<float> widen(const std::vector<StoredTensor>& parts) {
   std::vector<float> values;
   for (const StoredTensor& part : parts) {
     if (part.format == kE8M0) {
-      append_decoded<std::uint8_t>(part, e8m0_to_float, values);
+      append_decoded<std::uint8_t>(part, math::e8m0_to_float, values);
     } else if (const DType dtype = part.dtype(kFloatTypes); dtype == DType::kF32) {
       append_decoded<float>(part, std::identity(), values);
     } else {

@@ -1,7 +1,7 @@
 #include "cuda/jit/jit.h"
 
 #include "cuda/jit/compiler.h"
-#include "cuda/runtime/environment.h"
+#include "cuda/jit/nvrtc.h"
 
 namespace moefuse::cuda {
 

@@ -3,14 +3,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <memory>
 #include <optional>
 #include <utility>
 
 #include "core/fail.h"
 #include "cuda/runtime/driver.h"
-#include "cuda/runtime/environment.h"
 
 namespace moefuse::cuda {
 namespace {

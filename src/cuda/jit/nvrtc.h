@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdlib>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -38,6 +39,12 @@ struct Functions {
 };
 
 }  // namespace rtc
+
+// Empty when the variable is unset or empty.
+inline std::filesystem::path path_from_environment(const char* variable) {
+  const char* const value = std::getenv(variable);
+  return value == nullptr ? "" : value;
+}
 
 // A file that a program may include.
 struct Header {

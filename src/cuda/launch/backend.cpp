@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "cuda/launch/call.h"
+#include "cuda/launch/configs.h"
 #include "cuda/launch/layer_kernel.h"
-#include "cuda/launch/programs.h"
 #include "cuda/launch/workspace.h"
 #include "cuda/runtime/memo.h"
 #include "cuda/runtime/scratch.h"
@@ -62,8 +62,7 @@ class Runner final : public detail::Runner {
     const LayerKernel& kernel = kernel_for(CallKind::of(x, {}, top_k));
     run(kernel, x, out, true, stream, extras, [&](Launch& launch) {
       if (scales != nullptr) launch.params.x_scales = launch.rows_of(*scales);
-      launch.add_choice(choice);
-      launch.add_skip(extras);
+      launch.add_choice(choice, extras);
     });
   }
 

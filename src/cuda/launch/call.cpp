@@ -56,7 +56,7 @@ void Launch::add_router(const Router& router, const Tensor& x, const Extras& ext
     params.router_input = rows_of(extras.router_input ? *extras.router_input : x);
     source.logits = {params.workspace.logits, router.routing.num_experts, DType::kF32};
   }
-  add_skip(extras);
+  if (extras.skip) source.skip = static_cast<std::uint8_t*>(rows_of(*extras.skip).data);
   if (extras.bias_rows && router.selection_bias) {
     source.bias_rows = {rows_of(*extras.bias_rows), router.selection_bias->shape[0]};
   }
@@ -70,13 +70,10 @@ void Launch::add_router(const Router& router, const Tensor& x, const Extras& ext
   if (extras.counts) source.counts = static_cast<std::uint64_t*>(extras.counts->data);
 }
 
-void Launch::add_choice(const Choice& choice) {
+void Launch::add_choice(const Choice& choice, const Extras& extras) {
   params.source.ids = rows_of(choice.ids);
   params.source.weights = rows_of(choice.weights);
-}
-
-void Launch::add_skip(const Extras& extras) {
-  if (extras.skip) params.source.skip = static_cast<std::uint8_t*>(extras.skip->data) + first_token;
+  if (extras.skip) params.source.skip = static_cast<std::uint8_t*>(rows_of(*extras.skip).data);
 }
 
 void Launch::add_record(const Choice& record) {

@@ -27,8 +27,7 @@ struct Launch {
   Matrix rows_of(const Tensor& tensor) const;
 
   void add_router(const Router& router, const Tensor& x, const Extras& extras);
-  void add_choice(const Choice& choice);
-  void add_skip(const Extras& extras);
+  void add_choice(const Choice& choice, const Extras& extras = {});
   void add_record(const Choice& record);
   void add_experts(const Tensor& x, const Tensor& out);
 };

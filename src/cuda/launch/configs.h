@@ -1,9 +1,11 @@
-// From a layer's parts to its kernels' compile-time parameters. These need shapes alone, and no
+// From a layer's parts to its kernels' parameters and source. These need shapes alone, and no
 // GPU.
 #pragma once
 
 #include "core/parts.h"
+#include "cuda/jit/jit.h"
 #include "cuda/kernels/params/config.h"
+#include "cuda/launch/target.h"
 #include "moefuse/layer.h"
 
 namespace moefuse::cuda {
@@ -35,5 +37,10 @@ RouterConfig router_config(const Router& router, CallKind call);
 // For ids and weights from the caller.
 RouterConfig given_choice_config(int num_ids, CallKind call);
 KernelConfig kernel_config(const LayerParts& parts, CallKind call);
+
+Program layer_program(const KernelConfig& config, const Target& target);
+Program route_program(const RouterConfig& config, const Target& target);
+// One serves every shape, dtype and activation.
+Program ops_program(const Target& target);
 
 }  // namespace moefuse::cuda

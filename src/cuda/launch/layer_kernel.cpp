@@ -1,6 +1,6 @@
 #include "cuda/launch/layer_kernel.h"
 
-#include "cuda/launch/programs.h"
+#include "cuda/launch/configs.h"
 #include "cuda/launch/workspace.h"
 
 namespace moefuse::cuda {

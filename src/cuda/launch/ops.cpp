@@ -4,7 +4,7 @@
 
 #include "cuda/kernels/params/ops.h"
 #include "cuda/launch/arguments.h"
-#include "cuda/launch/programs.h"
+#include "cuda/launch/configs.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/memo.h"
 

@@ -8,7 +8,7 @@
 #include "core/fail.h"
 #include "cuda/launch/configs.h"
 #include "cuda/launch/workspace.h"
-#include "cuda/runtime/counters.h"
+#include "cuda/runtime/scratch.h"
 
 namespace moefuse::detail {
 namespace {

@@ -1,7 +1,8 @@
-#include "cuda/launch/programs.h"
-
+// From compile-time parameters to the source text of kernels. Only numbers ever reach that text.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include "cuda/launch/configs.h"
 
 namespace moefuse::cuda {
 namespace {
@@ -25,52 +26,22 @@ std::string literal(ActivationKind value) { return enumerator("ActivationKind", 
 template <typename... Fields>
 std::string braced(const Fields&... fields);
 
-// Each binds all of a struct's fields, so none can be added and left out of the text.
-std::string literal(const math::ActivationParams& params) {
-  const auto& [alpha, up_bias, has_clamp, clamp, clamp_after] = params;
-  return braced(alpha, up_bias, has_clamp, clamp, clamp_after);
-}
+// It binds all of a struct's fields, so none can be added and left out of the text.
+#define MOEFUSE_LITERAL(Struct, ...)         \
+  std::string literal(const Struct& whole) { \
+    const auto& [__VA_ARGS__] = whole;       \
+    return braced(__VA_ARGS__);              \
+  }
 
-std::string literal(const ActivationConfig& config) {
-  const auto& [formula, swiglu, gate_cap, up_cap] = config;
-  return braced(formula, swiglu, gate_cap, up_cap);
-}
-
-std::string literal(const ProjectionConfig& config) {
-  const auto& [layout, scale, scales_whole_rows] = config;
-  return braced(layout, scale, scales_whole_rows);
-}
-
-std::string literal(const BankKind& kind) {
-  const auto& [weights, rows, gate_up, down, activation, weight_on_input] = kind;
-  return braced(weights, rows, gate_up, down, activation, weight_on_input);
-}
-
-std::string literal(const BankConfig& config) {
-  const auto& [width, kind] = config;
-  return braced(width, kind);
-}
-
-std::string literal(const PeersConfig& config) {
-  const auto& [ranks, max_tokens] = config;
-  return braced(ranks, max_tokens);
-}
-
-std::string literal(const ExpertsConfig& config) {
-  const auto& [hidden, experts, first_identity, routed, shared, bias, map, scale, peers] = config;
-  return braced(hidden, experts, first_identity, routed, shared, bias, map, scale, peers);
-}
-
-std::string literal(const Routing& routing) {
-  const auto& [experts, k, score, normalize, min, eps, scale, groups, top_groups, group_top] =
-      routing;
-  return braced(experts, k, score, normalize, min, eps, scale, groups, top_groups, group_top);
-}
-
-std::string literal(const InputConfig& config) {
-  const auto& [x, width, input, weight, has_bias, bias, gate, gate_width, aligned] = config;
-  return braced(x, width, input, weight, has_bias, bias, gate, gate_width, aligned);
-}
+MOEFUSE_LITERAL(math::ActivationParams, alpha, up_bias, has_clamp, clamp, clamp_after)
+MOEFUSE_LITERAL(ActivationConfig, formula, swiglu, gate_cap, up_cap)
+MOEFUSE_LITERAL(ProjectionConfig, layout, scale, scales_whole_rows)
+MOEFUSE_LITERAL(BankKind, weights, rows, gate_up, down, activation, weight_on_input)
+MOEFUSE_LITERAL(BankConfig, width, kind)
+MOEFUSE_LITERAL(PeersConfig, ranks, max_tokens)
+MOEFUSE_LITERAL(ExpertsConfig, hidden, experts, identity, routed, shared, bias, map, scale, peers)
+MOEFUSE_LITERAL(Routing, experts, k, score, normalize, min, eps, scale, groups, kept, group_top)
+MOEFUSE_LITERAL(InputConfig, x, width, input, weight, has_bias, bias, gate, gate_width, aligned)
 
 template <typename... Fields>
 std::string braced(const Fields&... fields) {

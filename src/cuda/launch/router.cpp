@@ -4,8 +4,8 @@
 
 #include "cuda/launch/backend.h"
 #include "cuda/launch/call.h"
+#include "cuda/launch/configs.h"
 #include "cuda/launch/logits.h"
-#include "cuda/launch/programs.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/memo.h"
 #include "cuda/runtime/scratch.h"

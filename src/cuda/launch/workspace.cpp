@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "cuda/runtime/counters.h"
+#include "cuda/runtime/scratch.h"
 
 namespace moefuse::cuda {
 namespace {

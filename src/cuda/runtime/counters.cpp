@@ -1,5 +1,3 @@
-#include "cuda/runtime/counters.h"
-
 #include <algorithm>
 #include <bit>
 #include <map>
@@ -8,6 +6,7 @@
 
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/memo.h"
+#include "cuda/runtime/scratch.h"
 
 namespace moefuse::cuda {
 namespace {

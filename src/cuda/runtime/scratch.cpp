@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "cuda/runtime/counters.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/memo.h"
 

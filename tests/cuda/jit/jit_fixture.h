@@ -10,7 +10,7 @@
 
 #include "core/refusal.h"
 #include "cuda/jit/compiler.h"
-#include "cuda/runtime/environment.h"
+#include "cuda/jit/nvrtc.h"
 #include "support/gpu.h"
 
 namespace moefuse::cuda {

@@ -9,8 +9,8 @@
 
 #include "cuda/jit/jit_fixture.h"
 #include "cuda/launch/backend.h"
+#include "cuda/launch/configs.h"
 #include "cuda/launch/peers.h"
-#include "cuda/launch/programs.h"
 #include "presets/presets.h"
 
 namespace moefuse::cuda {

@@ -7,7 +7,6 @@
 #include <set>
 #include <thread>
 
-#include "cuda/runtime/counters.h"
 #include "cuda/runtime/device.h"
 #include "support/backends.h"
 #include "support/specs.h"

@@ -1,7 +1,5 @@
-// Work that whole blocks share out between them.
-//
-// Items are claimed, never derived from a block's number, so the blocks that are resident can
-// finish without those that another stream keeps off the card.
+// Work that whole blocks share out. Items are claimed, never derived from a block's number, so the
+// blocks that are resident can finish without those that another stream keeps off the card.
 #pragma once
 
 #include "cuda/kernels/queue/board.cuh"
