@@ -3,7 +3,7 @@
 import json
 import os
 from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from moefuse import _mps
 from moefuse._borrower import Borrower, lend
@@ -53,7 +53,7 @@ class Experts(Borrower):
     scales are E8M0. All are borrowed: an update in place takes effect on the next call. `precise`
     keeps activations at 16 bits or more with quantised weights.
 
-    `format` names 4-bit weights, packed along the last axis into uint8, int8 or int32. With
+    `format` names weights whose codes are packed along the last axis into integers. With
     `interleaved`, gate and up rows alternate. With `weight_on_input`, a slot adds
     `expert(weight * x)`. The `identity_experts` ids from E on add `weight * x`.
 
@@ -73,7 +73,7 @@ class Experts(Borrower):
         down_bias: Any = None,
         precise: bool = False,
         *,
-        format: Literal["mxfp4", "int4"] | None = None,
+        format: str | None = None,
         interleaved: bool = False,
         weight_on_input: bool = False,
         identity_experts: int = 0,

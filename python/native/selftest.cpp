@@ -38,6 +38,15 @@ TVMFFIAny route_cases(Arguments& /*arguments*/) {
                                fmt::join(random, ", ")));
 }
 
+TVMFFIAny values_of_bytes(Arguments& arguments) {
+  const std::string_view name = arguments.text("format");
+  const Format& format = format_named(name, arguments.text("dtype"), "codes");
+  std::array<std::uint8_t, 256> bytes;
+  std::iota(bytes.begin(), bytes.end(), 0);
+  return make_text(
+      json_of(reference::read_values(Tensor::view(&bytes, format.code, {256})).values));
+}
+
 TVMFFIAny judge_route(Arguments& arguments) {
   const auto read = [&](std::string_view name) { return view_of(arguments.tensor(name), name); };
   const Routing routing = read_spec<Routing>(arguments);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <random>
 
+#include "core/format.h"
 #include "numerics/instruction_sets.h"
 #include "reference/compare.h"
 #include "support/backends.h"
@@ -44,8 +45,10 @@ Change quantised(DType format, DType scale_type, int rows, int columns) {
       shape[2] /= values_per_element(format);
       weights = format == kF8E4M3 ? random_normal(format, shape, parts, 3)
                                   : random_bytes(format, shape, 0, 256);
-      scales = scale_type == kF8E8M0 ? random_bytes(scale_type, blocks, 120, 4)
-                                     : random_normal(scale_type, blocks, parts, 0.01, 0.03);
+      const double size = format != kF8E4M3 && values_per_element(format) == 1 ? 1.0 / 16 : 1;
+      scales = scale_type == kF8E8M0
+                   ? random_bytes(scale_type, blocks, 120, 4)
+                   : random_normal(scale_type, blocks, parts, 0.01 * size, 0.03 * size);
     };
     fill_in(spec.gate_up, spec.gate_up_scale, spec.activation.has_gate() ? 2 : 1);
     fill_in(spec.down, spec.down_scale, 1);
@@ -151,7 +154,7 @@ struct Options {
 
 void gate_shared(LayerSpec& spec) { spec.shared_gate = random_normal(kF16, {1, kHidden}, 1, 0.05); }
 
-std::vector<Options> options() {
+std::vector<Options> chosen_options() {
   const Change mxfp4 = quantised(kF4E2M1x2, kF8E8M0, 1, 32);
   return {
       {"Geglu", {activation("geglu")}},
@@ -202,6 +205,16 @@ std::vector<Options> options() {
          gate_shared(spec);
        }},
   };
+}
+
+// So a format has a test as soon as it has a row.
+std::vector<Options> options() {
+  std::vector<Options> all = chosen_options();
+  for (const Format& format : kFormats) {
+    if (format.scales != Scales::kInTensor || find_format(format.code) != &format) continue;
+    all.push_back({"Rows_" + to_string(format.code), {quantised(format.code, kF32, 1, kAll)}});
+  }
+  return all;
 }
 
 using OptionsTest = TableTest<Options>;

@@ -131,7 +131,10 @@ def test_record_replay_and_counts(place):
     ("call", "message"),
     [
         (lambda: moefuse.Experts(GATE_UP, DOWN, format="nvfp4"), "format: .* got 'nvfp4'"),
-        (lambda: moefuse.Experts(GATE_UP, DOWN, format="int4"), "gate_up: .*4-bit.* got float32"),
+        (
+            lambda: moefuse.Experts(GATE_UP, DOWN, format="int4"),
+            "gate_up: .*int4 values.* got float32",
+        ),
         (lambda: moefuse.Experts(GATE_UP.byte(), DOWN.byte()), "gate_up: .*format.* got uint8"),
         (lambda: layer_of(expert_table=IDS)(X), "token_ids: .* got none"),
         (lambda: layer_of()(X, record=IDS), "record: expected a pair"),

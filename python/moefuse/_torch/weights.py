@@ -1,14 +1,15 @@
 """The experts' matrices as a backward pass multiplies them: dense, and in one dtype."""
 
+import json
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from moefuse._native import native
 from moefuse._torch.spec import ExpertsOptions
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_NIBBLES = {"mxfp4": (*_E2M1, *(-value for value in _E2M1)), "int4": tuple(range(-8, 8))}
 # The sides that a block of scales may have, in the order in which the library tries them.
 _SIDES = (128, 64, 32, 1)
 # Experts are decoded a few at a time, so that the temporaries stay small beside the result.
@@ -31,8 +32,9 @@ def matrices_of(
     if not is_frozen(name, stacks):
         return stacks[name].to(dtype)
     has_both = name == "gate_up" and "up" not in stacks and options.activation.name != "relu2"
+    format = options.format or (None if stacks[name].dtype == torch.float8_e4m3fn else "mxfp4")
     matrices: Tensor = _dequantise(
-        stacks[name], stacks[f"{name}_scale"], options.format, 2 if has_both else 1, dtype
+        stacks[name], stacks[f"{name}_scale"], format, 2 if has_both else 1, dtype
     )
     return matrices
 
@@ -66,7 +68,9 @@ def _dequantise(
 def _empty_matrices(
     codes: Tensor, scales: Tensor, format: str | None, parts: int, dtype: torch.dtype
 ) -> Tensor:
-    packing = 1 if codes.dtype == torch.float8_e4m3fn else 2 * codes.element_size()
+    packing = (
+        len(_values_of_bytes(format, codes.dtype)) // 256 * codes.element_size() if format else 1
+    )
     return codes.new_empty((*codes.shape[:2], codes.shape[2] * packing), dtype=dtype)
 
 
@@ -83,15 +87,19 @@ def _values_of_scales(scales: Tensor) -> Tensor:
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
+@cache
+def _values_of_bytes(format: str, dtype: torch.dtype) -> list[float]:
+    held_in = "U8" if dtype == torch.uint8 else f"I{8 * dtype.itemsize}"
+    return list(json.loads(str(native.values_of_bytes(format, held_in))))
+
+
 def _values_of_codes(codes: Tensor, format: str | None, dtype: torch.dtype) -> Tensor:
     """Every code is exact in BF16."""
-    if codes.dtype == torch.float8_e4m3fn:
+    if not format:
         return codes.to(dtype)
-    nibbles = torch.tensor(_NIBBLES[format or "mxfp4"], dtype=dtype).to(
-        codes.device, non_blocking=True
-    )
-    # One lookup gives both values of a byte, as one integer of twice their width.
-    pairs = torch.stack((nibbles.repeat(16), nibbles.repeat_interleave(16)), 1)
-    table = pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64).flatten()
+    values = torch.tensor(_values_of_bytes(format, codes.dtype), dtype=dtype)
+    # One lookup gives all values of a byte, as one integer.
+    table = values.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[values.nbytes // 256])
     stored = codes.view(torch.uint8)
-    return table.index_select(0, stored.int().flatten()).view(stored.shape).view(dtype)
+    found = table.to(codes.device, non_blocking=True).index_select(0, stored.int().flatten())
+    return found.view(stored.shape).view(dtype)

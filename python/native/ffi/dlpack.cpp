@@ -102,19 +102,23 @@ Tensor view_of(const DLTensor& tensor, std::string_view name) {
   return view;
 }
 
+const Format& format_named(std::string_view format, std::string_view held_in,
+                           std::string_view name) {
+  for (const Format& row : kFormats) {
+    if (row.name == format && row.is_held_in(held_in)) return row;
+  }
+  fail("{}: expected {} values packed in uint8, int8 or int32, got {}", name, format, held_in);
+}
+
 Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string_view format) {
   const DLDataType stored = tensor.dtype;
   if (stored.code == kDLFloat4_e2m1fn && format.ends_with("fp4")) return view_of(tensor, name);
   const bool is_integer = (stored.code == kDLInt || stored.code == kDLUInt) && stored.lanes == 1;
-  const std::string held =
-      fmt::format("{}{}", stored.code == kDLUInt && stored.bits == 8 ? 'U' : 'I', stored.bits);
-  const auto* const row = std::ranges::find_if(kFormats, [&](const Format& candidate) {
-    return candidate.name == format && candidate.is_held_in(held);
-  });
-  if (!is_integer || row == kFormats.end()) {
-    fail("{}: expected {} values packed in uint8, int8 or int32, got {}", name, format,
-         name_of(stored));
-  }
+  const char sign = stored.code == kDLUInt && stored.bits == 8 ? 'U' : 'I';
+  const DType code =
+      format_named(format, is_integer ? fmt::format("{}{}", sign, stored.bits) : name_of(stored),
+                   name)
+          .code;
   // Any known dtype of the same size gives the address, the shape and the strides.
   DLTensor known = tensor;
   known.dtype.code = stored.bits == 8 ? kDLFloat8_e4m3fn : kDLInt;
@@ -124,7 +128,7 @@ Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string
   for (int axis = 0; axis < view.rank(); ++axis) {
     (axis + 1 < view.rank() ? view.strides : view.shape)[axis] *= bytes;
   }
-  view.dtype = row->code;
+  view.dtype = code;
   return view;
 }
 

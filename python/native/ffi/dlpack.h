@@ -17,6 +17,9 @@ constexpr bool needs_name(const Format& format) {
   return format.is_held_in("U8") || format.is_held_in("I8");
 }
 
+const Format& format_named(std::string_view format, std::string_view held_in,
+                           std::string_view name);
+
 // Integers that hold codes along the last axis, as the dtype of those codes.
 Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string_view format);
 
