@@ -25,6 +25,9 @@ enum class DType : unsigned char {
   kGgufMxfp4,
   /// One byte, of which any value but 0 is true.
   kBool,
+  kI8,
+  /// As a weight, it is stored as `value + 128`.
+  kU8,
 };
 
 namespace detail {
@@ -53,6 +56,8 @@ inline constexpr DTypeInfo kDTypes[] = {
     {"gguf_q6_k", 210, 256},
     {"gguf_mxfp4", 17, 32},
     {"bool", 1},
+    {"int8", 1},
+    {"uint8", 1},
 };
 
 }  // namespace detail

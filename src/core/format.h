@@ -42,6 +42,8 @@ inline constexpr auto kFormats = std::to_array<Format>({
     {"fp8", DType::kF8E4M3, Scales::kInTensor, true, {"F8_E4M3"}},
     {"mxfp4", DType::kF4E2M1x2, Scales::kInTensor, true, {"U8", "I8", "I32"}},
     {"int4", DType::kI4x2, Scales::kInTensor, true, {"I32", "U8", "I8"}},
+    {"int8", DType::kI8, Scales::kInTensor, true, {"I8"}},
+    {"int8", DType::kU8, Scales::kInTensor, true, {"I32", "U8"}},
     {"q8_0", DType::kGgufQ8_0, Scales::kInBlocks},
     {"q4_0", DType::kGgufQ4_0, Scales::kInBlocks},
     {"q4_k", DType::kGgufQ4_K, Scales::kInBlocks},

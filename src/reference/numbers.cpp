@@ -124,6 +124,10 @@ void read_row(const Tensor& tensor, std::int64_t row, std::span<double> values) 
       return decode_nibbles(tensor, row, values, value_of<kE2M1>);
     case DType::kI4x2:
       return decode_nibbles(tensor, row, values, [](int code) { return code - 8; });
+    case DType::kI8:
+      return decode<std::int8_t>(tensor, row, values, [](int code) { return code; });
+    case DType::kU8:
+      return decode<std::uint8_t>(tensor, row, values, [](int code) { return code - 128; });
     default:
       fail("reference: expected a floating-point tensor, got {}", to_string(tensor.dtype));
   }

@@ -188,6 +188,7 @@ std::vector<Options> chosen_options() {
       {"Mxfp4Interleaved", {mxfp4, activation("swigluoai"), interleave}},
       {"Int4", {quantised(kI4x2, kBF16, 1, 32)}},
       {"Int4Groups128", {quantised(kI4x2, kF16, 1, 128)}},
+      {"Int8Groups128", {quantised(kU8, kBF16, 1, 128)}},
       {"Transposed", {transpose}},
       {"TransposedWithoutGate", {activation("relu2"), transpose}, kF16},
       {"TransposedAndInterleaved", {interleave, transpose}},

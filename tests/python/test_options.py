@@ -94,6 +94,21 @@ def test_four_bit_weights(name, pack, scale):
     assert_close(experts(X, IDS, WEIGHTS), expected(gate_up[2], down[2]))
 
 
+@pytest.mark.parametrize(
+    "pack", [torch.clone, lambda t: (t.int() + 128).byte(), lambda t: (t ^ -128).view(torch.int32)]
+)
+def test_eight_bit_integers(pack):
+    scales = [matrix.abs().amax(2, keepdim=True) / 127 for matrix in (GATE_UP, DOWN)]
+    codes = [
+        (matrix / scale).round().char()
+        for matrix, scale in zip((GATE_UP, DOWN), scales, strict=True)
+    ]
+    experts = moefuse.Experts(
+        *map(pack, codes), gate_up_scale=scales[0], down_scale=scales[1], format="int8"
+    )
+    assert_close(experts(X, IDS, WEIGHTS), expected(*map(torch.mul, codes, scales)))
+
+
 def layer_of(router=ROUTER, **options):
     return moefuse.Layer(router, moefuse.Routing(E, K), moefuse.Experts(GATE_UP, DOWN), **options)
 

@@ -139,6 +139,32 @@ struct Decoder<DType::kF8E4M3> : Scaled<std::int8_t> {
   float scale_ = 0;
 };
 
+template <typename Code>
+class ByteDecoder : public Scaled<Code> {
+ public:
+  static constexpr std::int64_t run_length(const Weights& weights) {
+    return std::min(weights.block.columns, kLongestRun);
+  }
+
+  HWY_INLINE void start_run(const Weights& weights, std::int64_t column) {
+    scale_ = this->scale_at(weights, column);
+  }
+
+  HWY_INLINE Vector operator()(std::int64_t column) const {
+    IntVector values = hn::PromoteTo(Ints(), hn::LoadU(LanesOf<Code>(), this->at(column)));
+    if constexpr (std::is_unsigned_v<Code>) values = hn::Sub(values, hn::Set(Ints(), 128));
+    return hn::Mul(hn::ConvertTo(Floats(), values), hn::Set(Floats(), scale_));
+  }
+
+ private:
+  float scale_ = 0;
+};
+
+template <>
+struct Decoder<DType::kI8> : ByteDecoder<std::int8_t> {};
+template <>
+struct Decoder<DType::kU8> : ByteDecoder<std::uint8_t> {};
+
 // `Values::values` turns codes from 0 to 15 into what they stand for.
 template <typename Values>
 class NibbleDecoder : public Scaled<std::uint8_t, 2> {

@@ -97,6 +97,7 @@ INSTANTIATE_TEST_SUITE_P(
                         .name = "TransposedF16", .weights = DType::kF16, .transposed = true},
                     OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
                     OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
+                    OtherFormat{"Int8", DType::kI8, DType::kF16},
                     OtherFormat{"Int4", DType::kI4x2, DType::kBF16}),
     testing::PrintToStringParamName());
 
