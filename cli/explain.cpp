@@ -133,6 +133,8 @@ void print_tensors(std::string_view owner, const ExpertsSpec& experts) {
     const std::string name(projection.name);
     print_tensor(owner, name, projection.weights);
     print_tensor(owner, name + "_scale", projection.scales);
+    print_tensor(owner, name + "_zero_point", projection.zero_points);
+    print_tensor(owner, name + "_global_scale", projection.global_scale);
     print_tensor(owner, name + "_bias", projection.bias);
   }
 }

@@ -42,8 +42,8 @@ struct Activation {
 
 /// The experts' weights are borrowed: an update in place takes effect on the next call.
 ///
-/// F32, F16 and BF16 weights may be `transposed()` views. FP8 and 4-bit weights have scales, and a
-/// 4-bit tensor's last axis is half as long as is written here. A GGUF tensor's last axis counts
+/// F32, F16 and BF16 weights may be `transposed()` views. 8-bit and 4-bit weights have scales, and
+/// a 4-bit tensor's last axis is half as long as is written here. A GGUF tensor's last axis counts
 /// blocks, which hold their own scales.
 struct ExpertsSpec {
   /// [E, 2I, H], gate rows first. [E, I, H] if the activation has no gate, or beside `up`.
@@ -82,6 +82,16 @@ struct ExpertsSpec {
   std::optional<Tensor> expert_map = {};
   /// Multiplies a token's sum over its slots, before any shared expert is added.
   float output_scale = 1.0F;
+  /// For INT4: U8 from 0 to 127, with the shape and strides of the scales. A weight is then
+  /// `(nibble - zero point) * scale`. All projections have them, or none.
+  std::optional<Tensor> gate_up_zero_point = {};
+  std::optional<Tensor> up_zero_point = {};
+  std::optional<Tensor> down_zero_point = {};
+  /// For NVFP4, whose e2m1 codes have an e4m3 scale for each 16 of a row: F32 multipliers of whole
+  /// matrices. [E] or [E, 1], or [E, 2] for gate and up.
+  std::optional<Tensor> gate_up_global_scale = {};
+  std::optional<Tensor> up_global_scale = {};
+  std::optional<Tensor> down_global_scale = {};
 
   /// E, which leaves out the identity experts.
   int num_experts() const { return static_cast<int>(gate_up.shape[0]); }

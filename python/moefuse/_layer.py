@@ -60,6 +60,9 @@ class Experts(Borrower):
     With `up` ([E, I, H]), `gate_up` and its scale and bias are the gate's alone. `expert_map`
     (int32) gives each of the whole model's ids its place among these experts, or -1.
     `output_scale` multiplies each token's sum.
+
+    "int4" weights may have zero points, uint8 in the shape of their scales. "nvfp4" weights have
+    e4m3 scales, and float32 global scales that multiply whole matrices: [E], or [E, 2] for both.
     """
 
     def __init__(
@@ -82,6 +85,12 @@ class Experts(Borrower):
         up_bias: Any = None,
         expert_map: Any = None,
         output_scale: float = 1.0,
+        gate_up_zero_point: Any = None,
+        up_zero_point: Any = None,
+        down_zero_point: Any = None,
+        gate_up_global_scale: Any = None,
+        up_global_scale: Any = None,
+        down_global_scale: Any = None,
     ) -> None:
         self._borrow({name: value for name, value in locals().items() if name != "self"})
 

@@ -12,8 +12,9 @@
 
 namespace moefuse {
 
-// How many values in a row of 4-bit weights share a scale, and the narrowest block of any format.
+// The narrowest block of a format whose scales' shape tells the block.
 inline constexpr int kSmallScaleBlock = 32;
+inline constexpr int kFp8ScaleColumns = 16;
 
 enum class Scales : std::uint8_t { kNone, kInBlocks, kInTensor };
 
@@ -24,6 +25,9 @@ struct Format {
   bool on_gpu = false;
   // The dtypes that hold its codes, by safetensors' names. Python's tensors have the same.
   std::array<std::string_view, 3> held_in = {};
+  bool may_have_zero_points = false;
+  // Its scales are e4m3, for `kFp8ScaleColumns` of a row, under an F32 one for the whole matrix.
+  bool has_global_scale = false;
 
   constexpr int bits() const {
     return 8 * detail::kDTypes[static_cast<int>(code)].bytes / values_per_element(code);
@@ -41,7 +45,8 @@ inline constexpr auto kFormats = std::to_array<Format>({
     {"bfloat16", DType::kBF16, Scales::kNone, true, {"BF16"}},
     {"fp8", DType::kF8E4M3, Scales::kInTensor, true, {"F8_E4M3"}},
     {"mxfp4", DType::kF4E2M1x2, Scales::kInTensor, true, {"U8", "I8", "I32"}},
-    {"int4", DType::kI4x2, Scales::kInTensor, true, {"I32", "U8", "I8"}},
+    {"int4", DType::kI4x2, Scales::kInTensor, true, {"I32", "U8", "I8"}, true},
+    {"nvfp4", DType::kF4E2M1x2, Scales::kInTensor, true, {"U8", "I8", "I32"}, false, true},
     {"int8", DType::kI8, Scales::kInTensor, true, {"I8"}},
     {"int8", DType::kU8, Scales::kInTensor, true, {"I32", "U8"}},
     {"q8_0", DType::kGgufQ8_0, Scales::kInBlocks},
@@ -52,18 +57,21 @@ inline constexpr auto kFormats = std::to_array<Format>({
     {"gguf_mxfp4", DType::kGgufMxfp4, Scales::kInBlocks},
 });
 
-// Null for a dtype that weights never have.
-constexpr const Format* find_format(DType code) {
-  const auto* const row = std::ranges::find(kFormats, code, &Format::code);
-  return row == kFormats.end() ? nullptr : row;
+// Null for a dtype that weights never have. Formats that share a code differ in their scales.
+constexpr const Format* find_format(DType code, DType scales = DType::kF32) {
+  const Format* found = nullptr;
+  for (const Format& row : kFormats) {
+    if (row.code == code && (!row.has_global_scale || scales == DType::kF8E4M3)) found = &row;
+  }
+  return found;
 }
 
-// Calls `visit.operator()<code>()`. It is compiled for each format that has such scales, so a
+// Calls `visit.operator()<code>()`. It is compiled for each code that has such scales, so a
 // format without a decoder is an error at build time.
 template <Scales... kScales, typename Visit>
 void with_code(DType code, const Visit& visit) {
   const auto try_row = [&]<std::size_t kRow>() {
-    if constexpr (((kFormats[kRow].scales == kScales) || ...)) {
+    if constexpr (((kFormats[kRow].scales == kScales) || ...) && !kFormats[kRow].has_global_scale) {
       if (code == kFormats[kRow].code) visit.template operator()<kFormats[kRow].code>();
     }
   };

@@ -14,8 +14,19 @@ std::optional<std::int64_t> block_side(std::int64_t width, std::int64_t blocks, 
 
 // Its rows are `parts` matrices, each of which starts its own blocks, unless one scale serves all.
 Projection with_block(Projection projection, int parts = 1) {
+  if (auto& global = projection.global_scale; global && global->rank() == 1) {
+    global->strides = {global->strides[0], 1};
+    global->shape = {global->shape[0], 1};
+  }
   const std::optional<Tensor>& scales = projection.scales;
   if (!scales || scales->rank() != 3 || scales->shape[0] != projection.weights.shape[0]) {
+    return projection;
+  }
+  if (projection.format().has_global_scale) {
+    const Dims& shape = scales->shape;
+    if (shape[1] == projection.rows() && shape[2] * kFp8ScaleColumns == projection.columns()) {
+      projection.block = {1, kFp8ScaleColumns};
+    }
     return projection;
   }
   if (scales->shape[1] == 1) parts = 1;
@@ -35,8 +46,9 @@ Projection half_of(Projection both, int index, bool alternates) {
     if (alternates) tensor.strides[1] *= 2;
   };
   narrow(both.weights);
-  if (both.scales) narrow(*both.scales);
-  if (both.bias) narrow(*both.bias);
+  for (auto* part : {&both.scales, &both.bias, &both.zero_points, &both.global_scale}) {
+    if (*part) narrow(**part);
+  }
   return both;
 }
 
@@ -50,13 +62,17 @@ bool is_transposed(const Tensor& tensor) {
 
 std::vector<Projection> stored_projections(const ExpertsSpec& spec) {
   const int parts = spec.activation.has_gate() && !spec.interleaved && !spec.up ? 2 : 1;
-  std::vector all = {
-      with_block({"gate_up", spec.gate_up, spec.gate_up_scale, spec.gate_up_bias}, parts)};
+  std::vector all = {with_block({"gate_up", spec.gate_up, spec.gate_up_scale, spec.gate_up_bias,
+                                 spec.gate_up_zero_point, spec.gate_up_global_scale},
+                                parts)};
   // Taller blocks could mean stored rows, or gate and up rows apart.
   const std::int64_t height = all[0].block.value_or(ScaleBlock{}).rows;
   if (spec.interleaved && height > 1 && height < all[0].rows()) all[0].block.reset();
-  if (spec.up) all.push_back(with_block({"up", *spec.up, spec.up_scale, spec.up_bias}));
-  all.push_back(with_block({"down", spec.down, spec.down_scale, spec.down_bias}));
+  if (spec.up)
+    all.push_back(with_block(
+        {"up", *spec.up, spec.up_scale, spec.up_bias, spec.up_zero_point, spec.up_global_scale}));
+  all.push_back(with_block({"down", spec.down, spec.down_scale, spec.down_bias,
+                            spec.down_zero_point, spec.down_global_scale}));
   return all;
 }
 

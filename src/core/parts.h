@@ -25,15 +25,20 @@ struct Projection {
   Tensor weights;
   std::optional<Tensor> scales = {};
   std::optional<Tensor> bias = {};
+  std::optional<Tensor> zero_points = {};
+  // [E, 1], or [E, 2] where the rows are gate's and up's.
+  std::optional<Tensor> global_scale = {};
   // Nothing without scales, or if their shape fits no block.
   std::optional<ScaleBlock> block = {};
 
-  const Format& format() const { return *find_format(weights.dtype); }
+  const Format& format() const {
+    return *find_format(weights.dtype, scales ? scales->dtype : DType::kF32);
+  }
   std::int64_t rows() const { return weights.shape[1]; }
   std::int64_t columns() const { return weights.shape[2] * values_per_element(weights.dtype); }
 };
 
-// As the spec holds them: gate_up, up if that lies apart, and down. It need not be valid.
+// As the spec holds them: gate_up, up if that lies apart, and down. Only their codes need be valid.
 std::vector<Projection> stored_projections(const ExpertsSpec& spec);
 
 // Experts of one width: the routed ones, or the shared one.

@@ -19,6 +19,8 @@ void validate(const Routing& routing);
 void validate(const Activation& activation);
 void validate(const ExpertsSpec& spec);
 void validate(const LayerSpec& spec);
+// A part of those: scales, zero points and biases. `prefix` starts the names in errors.
+void validate_projections(const ExpertsSpec& spec, const std::string& prefix);
 // The router and the shared expert, for a rank that holds only some of the routed ones.
 void validate_beside_experts(const LayerSpec& spec);
 

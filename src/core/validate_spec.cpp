@@ -15,12 +15,13 @@ constexpr std::int64_t kWidthMultiple = 32;
 // For I, where a value takes a byte or more. Rows then start on 16 bytes and are whole vectors.
 constexpr std::int64_t kNarrowWidthMultiple = 16;
 
-constexpr auto kWeightTypes = [] {
-  std::array<DType, kFormats.size()> codes{};
-  std::ranges::transform(kFormats, codes.begin(), &Format::code);
+std::vector<DType> weight_types() {
+  std::vector<DType> codes;
+  for (const Format& format : kFormats) {
+    if (find_format(format.code) == &format) codes.push_back(format.code);
+  }
   return codes;
-}();
-constexpr std::array kScaleTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E8M0};
+}
 
 void check_range(std::string_view name, int value, int most, std::string_view limit) {
   if (value < 1 || value > most)
@@ -76,45 +77,6 @@ void check_storage(const Argument& weights) {
   Argument{weights.name, turn ? weights.tensor.transposed() : weights.tensor}.has_rows();
 }
 
-std::string_view scale_axes(const ExpertsSpec& spec, std::string_view projection) {
-  if (projection == "down") return "[E, ceil(H/R), ceil(I/C)] with R = 1, 32, 64, 128 or all rows";
-  if (spec.interleaved) return "[E, 2I/R, ceil(H/C)] with R = 1 or all interleaved rows";
-  return spec.activation.has_gate() && !spec.up
-             ? "[E, 2 ceil(I/R), ceil(H/C)] with R = 1, 32, 64, 128 or all rows"
-             : "[E, ceil(I/R), ceil(H/C)] with R = 1, 32, 64, 128 or all rows";
-}
-
-// What goes with weights that have been checked.
-void check_projection(const Projection& projection, const ExpertsSpec& spec,
-                      const std::string& prefix) {
-  const std::string name = prefix + std::string(projection.name);
-  const Argument weights{name, projection.weights};
-  const std::string format = to_string(weights.tensor.dtype);
-  const std::string got = projection.scales ? to_string(projection.scales->shape) : "none";
-  if (projection.format().scales != Scales::kInTensor) {
-    if (projection.scales)
-      fail("{}_scale: expected none with {} weights, got shape {}", name, format, got);
-  } else if (!projection.scales || !projection.block) {
-    fail(
-        "{}_scale: expected shape {} and C = 32, 64, 128 or all columns, for {} weights of shape "
-        "{}, got {}",
-        name, scale_axes(spec, projection.name), format, to_string(weights.tensor.shape), got);
-  } else {
-    Argument{name + "_scale", *projection.scales}
-        .has_dtype(kScaleTypes)
-        .is_on_device_of(weights)
-        .has_rows();
-  }
-  if (projection.bias) {
-    const bool has_both = projection.rows() > spec.expert_width();
-    check_floats({name + "_bias", *projection.bias}, {spec.num_experts(), projection.rows()},
-                 projection.name == "down" ? "[E, H]"
-                 : has_both                ? "[E, 2I]"
-                                           : "[E, I]",
-                 weights);
-  }
-}
-
 void check_bound(const std::string& name, std::optional<float> bound) {
   if (bound && !(std::isfinite(*bound) && *bound > 0.0F)) {
     fail("{}: expected a finite number above 0, or none, got {}", name, *bound);
@@ -164,7 +126,7 @@ void check_down(const Argument& down, const Argument& gate_up, std::int64_t hidd
 }
 
 void check_matrices(const Argument& gate_up, const Argument& down, bool has_both) {
-  gate_up.has_rank(3, has_both ? "[E, 2I, H]" : "[E, I, H]").has_dtype(kWeightTypes);
+  gate_up.has_rank(3, has_both ? "[E, 2I, H]" : "[E, I, H]").has_dtype(weight_types());
   check_storage(gate_up);
   const Dims& shape = gate_up.tensor.shape;
   if (shape[0] < 1 || shape[0] > kMaxExperts) {
@@ -185,8 +147,10 @@ void check_matrices(const Argument& gate_up, const Argument& down, bool has_both
 void check_up(const ExpertsSpec& spec, const Argument& gate, const std::string& prefix) {
   const std::string name = prefix + "up";
   if (!spec.up) {
-    if (spec.up_bias) fail("{0}_bias: expected {0} to go with it, got none", name);
-    if (spec.up_scale) fail("{0}_scale: expected {0} to go with it, got none", name);
+    for_each_tensor(spec, [&](const std::string& field, const Tensor&) {
+      if (field.starts_with("up_"))
+        fail("{}{}: expected {} to go with it, got none", prefix, field, name);
+    });
     return;
   }
   if (!spec.activation.has_gate() || spec.interleaved) {
@@ -235,8 +199,7 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
   if (spec.precise && (is_gguf(spec.gate_up.dtype) || is_gguf(spec.down.dtype))) {
     fail("{}precise: not implemented for GGUF formats, whose activations have 8 bits", prefix);
   }
-  for (const Projection& projection : stored_projections(spec))
-    check_projection(projection, spec, prefix);
+  validate_projections(spec, prefix);
   const int experts = spec.num_experts();
   if (spec.identity_experts < 0 || spec.identity_experts > kMaxExperts - experts) {
     fail("{}identity_experts: expected 0 to {} beside {} experts, got {}", prefix,

@@ -48,7 +48,20 @@ Weights weights_of(const Projection& projection, int expert) {
     weights.scale_dtype = projection.scales->dtype;
     weights.block = *projection.block;
   }
+  if (projection.zero_points) {
+    weights.zero_points = reinterpret_cast<const std::uint8_t*>(start_of(*projection.zero_points));
+  }
   return weights;
+}
+
+// On the sums, so that no weight is rounded. Two scales are for columns that alternate.
+void apply_global_scale(const std::optional<Tensor>& scales, int expert, const Rows& rows) {
+  if (!scales) return;
+  const float* own = row_of<float>(*scales, expert);
+  const std::array factors = {own[0], own[scales->shape[1] - 1]};
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    for (std::int64_t i = 0; i < rows.width; ++i) rows[row][i] *= factors[i % 2];
+  }
 }
 
 void add_bias(const std::optional<Tensor>& biases, int expert, std::int64_t first_column,
@@ -165,6 +178,7 @@ void ExpertPass::project_up(const Bank& bank, const Batch& batch, std::int64_t f
       multiply({weights, step * first_column, rows.width,
                 std::span(input_of_row_).subspan(batch.first, batch.size), out, stride});
     }
+    apply_global_scale(projection.global_scale, batch.expert, rows);
     // The product is linear, so the input's weight can wait until now.
     for (std::int64_t row = 0; bank.weight_on_input && row < rows.count; ++row) {
       for (float& value : rows[row]) value *= weight_of_row_[batch.first + row];
@@ -200,6 +214,7 @@ void ExpertPass::project_down(const Bank& bank, const Batch& batch, std::int64_t
     multiply({weights, first_column, out.width, std::span(inputs).first(batch.size), out.data,
               out.stride});
   }
+  apply_global_scale(bank.down.global_scale, batch.expert, out);
   add_bias(bank.down.bias, batch.expert, first_column, out);
 }
 

@@ -31,7 +31,7 @@ constexpr int kTileInputs = kHas32Registers ? 6 : 4;
 constexpr std::int64_t kPanelColumns = 3 * kLongestRun;
 // How many vectors of columns ahead of their use transposed weights are asked for.
 constexpr std::int64_t kStreamLead = 16;
-static_assert(kPanelRows % kTileRows == 0 && kSmallScaleBlock % kLanes == 0);
+static_assert(kPanelRows % kTileRows == 0 && kFp8ScaleColumns % kLanes == 0);
 
 template <int kInputs, std::size_t kRows = kTileRows>
 using TileSums = std::array<std::array<Vector, kRows>, kInputs>;

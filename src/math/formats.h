@@ -22,9 +22,9 @@ struct Narrow {
   static constexpr float kSubnormalStep =
       1.0F / static_cast<float>(1U << (kBias - 1 + kMantissaBits));
 
-  static float decode(uint32_t code) {
+  static constexpr float decode(uint32_t code) {
     return code >> kMantissaBits == 0 ? static_cast<float>(code) * kSubnormalStep
-                                      : from_bits((code << kShift) + kRebias);
+                                      : std::bit_cast<float>((code << kShift) + kRebias);
   }
 
   // Past the format's range, the codes go on rising.
@@ -66,10 +66,11 @@ inline uint16_t float_to_f16(float value) {
 }
 
 // e4m3 has no infinity, and one NaN of each sign.
-inline float e4m3_to_float(uint8_t code) {
+constexpr float e4m3_to_float(uint8_t code) {
   const uint32_t magnitude = code & 0x7FU;
-  const uint32_t bits = magnitude == 0x7FU ? 0x7FC00000U : bits_of(detail::E4M3::decode(magnitude));
-  return from_bits((code & 0x80U) << 24 | bits);
+  const uint32_t bits =
+      magnitude == 0x7FU ? 0x7FC00000U : std::bit_cast<uint32_t>(detail::E4M3::decode(magnitude));
+  return std::bit_cast<float>((code & 0x80U) << 24 | bits);
 }
 
 // Saturates at 448, as the GPU's conversion does.

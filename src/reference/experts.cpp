@@ -32,10 +32,28 @@ std::span<double> block_of(std::span<double> row, std::size_t begin,
   return row.subspan(begin, std::min(size, row.size() - begin));
 }
 
-// x @ (weight * scale).T + bias
-Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>& bias,
-              const std::optional<Tensor>& scale = {}, ScaleBlock size = {}) {
-  const Values scales = scale ? read_values(*scale) : Values();
+// One matrix, and what makes weights of its codes.
+struct Weights {
+  Tensor codes;
+  ScaleBlock block = {};
+  Values scales = {};
+  // What each block's zero point adds to a code.
+  Values offsets = {};
+};
+
+void decode_row(const Weights& weights, std::int64_t n, std::span<double> row) {
+  read_row(weights.codes, n, row);
+  const auto [height, width] = weights.block;
+  for (std::int64_t block = 0; block < weights.scales.columns; ++block) {
+    const double offset = weights.offsets.rows > 0 ? weights.offsets(n / height, block) : 0;
+    const double scale = weights.scales(n / height, block);
+    for (double& value : block_of(row, block * width, width)) value = (value + offset) * scale;
+  }
+}
+
+// x @ weights.T + bias
+Values linear(const Values& x, const Weights& weights, const std::optional<Tensor>& bias) {
+  const Tensor& weight = weights.codes;
   const Values biases = bias ? read_values(*bias) : Values(1, weight.shape[0]);
   Values y(x.rows, weight.shape[0]);
   const int threads = x.rows * weight.num_elements() >= kParallelWork ? thread_count() : 1;
@@ -45,11 +63,7 @@ Values linear(const Values& x, const Tensor& weight, const std::optional<Tensor>
 #pragma omp parallel for num_threads(threads)
     for (std::int64_t n = 0; n < y.columns; ++n) {
       const std::span<double> row = rows.row(thread_index());
-      read_row(weight, n, row);
-      for (std::int64_t block = 0; block < scales.columns; ++block) {
-        const double multiplier = scales(n / size.rows, block);
-        for (double& value : block_of(row, block * size.columns, size.columns)) value *= multiplier;
-      }
+      decode_row(weights, n, row);
       for (std::int64_t t = 0; t < x.rows; ++t) y(t, n) = dot(row, x.row(t)) + biases(0, n);
     }
   });
@@ -103,11 +117,19 @@ double activate(double gate, double up, const Activation& activation) {
 }
 
 Values project(const Values& x, const Projection& projection, int expert) {
-  const auto own = [&](const std::optional<Tensor>& all) {
-    return all ? std::optional((*all)[expert]) : std::nullopt;
-  };
-  return linear(x, projection.weights[expert], own(projection.bias), own(projection.scales),
-                projection.block.value_or(ScaleBlock{}));
+  Weights weights{projection.weights[expert], projection.block.value_or(ScaleBlock{})};
+  if (projection.scales) weights.scales = read_values((*projection.scales)[expert]);
+  if (projection.global_scale) {
+    const double global = read_values((*projection.global_scale)[expert])(0, 0);
+    for (double& scale : weights.scales.values) scale *= global;
+  }
+  if (projection.zero_points) {
+    // Read as codes, a byte has lost 128 and a nibble 8.
+    weights.offsets = read_values((*projection.zero_points)[expert]);
+    for (double& offset : weights.offsets.values) offset = 8 - (offset + 128);
+  }
+  return linear(x, weights,
+                projection.bias ? std::optional((*projection.bias)[expert]) : std::nullopt);
 }
 
 // `x` is already what gate and up get, so that a weight on the input comes after its rounding.
@@ -153,7 +175,7 @@ Ids places_of(Ids ids, const std::optional<Tensor>& expert_map) {
 }  // namespace
 
 Values logits(const LayerSpec& spec, const Values& x) {
-  return linear(x, spec.router_weight, spec.logit_bias);
+  return linear(x, {spec.router_weight}, spec.logit_bias);
 }
 
 Values experts(const ExpertsSpec& spec, const Values& x, const Ids& ids, const Values& weights,
@@ -191,7 +213,7 @@ Values layer(const LayerSpec& spec, const Values& x, const Ids& ids, Activations
   const Values weights = weigh(logits(spec, router_input.value_or(x)), spec, ids);
   Values out = experts(spec.experts, x, ids, weights, activations);
   if (spec.shared) {
-    Values gates = spec.shared_gate ? linear(x, *spec.shared_gate, {}) : Values(x.rows, 1);
+    Values gates = spec.shared_gate ? linear(x, {*spec.shared_gate}, {}) : Values(x.rows, 1);
     for (double& gate : gates.values) gate = spec.shared_gate ? 1 / (1 + std::exp(-gate)) : 1;
     const Values shared = experts(*spec.shared, x, Ids(x.rows, 1), gates, activations);
     for (std::size_t i = 0; i < out.values.size(); ++i) out.values[i] += shared.values[i];

@@ -55,6 +55,24 @@ Change quantised(DType format, DType scale_type, int rows, int columns) {
   };
 }
 
+// After `quantised`.
+void add_zero_points(ExpertsSpec& spec) {
+  spec.gate_up_zero_point = random_bytes(kU8, spec.gate_up_scale.value().shape, 0, 17);
+  spec.down_zero_point = random_bytes(kU8, spec.down_scale.value().shape, 0, 17);
+}
+
+// Gate and up get unlike global scales, and the others have both signs and are subnormal too.
+void nvfp4(ExpertsSpec& spec) {
+  quantised(kF4E2M1x2, kF32, 1, 16)(spec);
+  for (auto* scales : {&spec.gate_up_scale, &spec.down_scale}) {
+    *scales = random_normal(kF8E4M3, scales->value().shape, 5, 100);
+    fill(element(scales->value(), {0, 1, 1}), 0x1p-9);
+  }
+  const int parts = spec.activation.has_gate() ? 2 : 1;
+  spec.gate_up_global_scale = random_normal(kF32, {spec.num_experts(), parts}, 6, 1e-4, 3e-4);
+  spec.down_global_scale = random_normal(kF32, {spec.num_experts()}, 7, 1e-4, 3e-4);
+}
+
 Change activation(const char* name) {
   return [=](ExpertsSpec& spec) {
     spec.activation = Activation::named(name);
@@ -81,6 +99,7 @@ void interleave(ExpertsSpec& spec) {
   spec.gate_up = with_rows_moved(spec.gate_up, place);
   spec.gate_up_bias = with_rows_moved(spec.gate_up_bias.value(), place);
   if (spec.gate_up_scale) spec.gate_up_scale = with_rows_moved(*spec.gate_up_scale, place);
+  if (auto& points = spec.gate_up_zero_point) points = with_rows_moved(*points, place);
   spec.interleaved = true;
 }
 
@@ -113,6 +132,9 @@ void part_up(ExpertsSpec& spec) {
   spec.up = split_off_second_half(spec.gate_up);
   spec.up_bias = split_off_second_half(spec.gate_up_bias.value());
   if (spec.gate_up_scale) spec.up_scale = split_off_second_half(*spec.gate_up_scale);
+  if (auto& points = spec.gate_up_zero_point) spec.up_zero_point = split_off_second_half(*points);
+  if (auto& scales = spec.gate_up_global_scale)
+    spec.up_global_scale = split_off_second_half(*scales);
 }
 
 void drop_gate_bias(ExpertsSpec& spec) { spec.gate_up_bias.reset(); }
@@ -188,6 +210,13 @@ std::vector<Options> chosen_options() {
       {"Mxfp4Interleaved", {mxfp4, activation("swigluoai"), interleave}},
       {"Int4", {quantised(kI4x2, kBF16, 1, 32)}},
       {"Int4Groups128", {quantised(kI4x2, kF16, 1, 128)}},
+      {"Int4ZeroPoints", {quantised(kI4x2, kBF16, 1, 32), add_zero_points}},
+      {"Awq", {quantised(kI4x2, kF16, 1, 128), add_zero_points, part_up}},
+      {"Int4RowsWithZeroPoints", {quantised(kI4x2, kF32, 1, kAll), add_zero_points, interleave}},
+      {"Nvfp4", {nvfp4}},
+      {"Nvfp4Interleaved", {nvfp4, interleave, weigh_input}},
+      {"Nvfp4WithoutGate", {activation("relu2"), nvfp4}},
+      {"Nvfp4BesideFp8", {}, kF8E4M3, [](LayerSpec& spec) { nvfp4(spec.experts); }},
       {"Int8Groups128", {quantised(kU8, kBF16, 1, 128)}},
       {"Transposed", {transpose}},
       {"TransposedWithoutGate", {activation("relu2"), transpose}, kF16},
@@ -306,6 +335,9 @@ TEST_P(StorageTest, DoesNotChangeTheBits) {
   expect_same(spec, {transpose, part_up});
   expect_same(random_layer(recipe, kF8E4M3), {part_up});
   change_both(spec, {quantised(kF4E2M1x2, kF8E8M0, 1, 32)});
+  expect_same(spec, {interleave});
+  expect_same(spec, {part_up});
+  change_both(spec, {nvfp4});
   expect_same(spec, {interleave});
   expect_same(spec, {part_up});
 }

@@ -109,6 +109,66 @@ def test_eight_bit_integers(pack):
     assert_close(experts(X, IDS, WEIGHTS), expected(*map(torch.mul, codes, scales)))
 
 
+def nibbles_like(matrix, seed):
+    generator = torch.Generator().manual_seed(seed)
+    nibbles = torch.randint(16, matrix.shape, generator=generator)
+    return nibbles, (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).byte(), generator
+
+
+def with_zero_points():
+    arguments, values = {"format": "int4"}, []
+    for seed, (name, matrix) in enumerate({"gate_up": GATE_UP, "down": DOWN}.items()):
+        nibbles, arguments[name], generator = nibbles_like(matrix, seed)
+        points = torch.randint(16, (*matrix.shape[:2], matrix.shape[2] // 32), generator=generator)
+        scales = (torch.randn(points.shape, generator=generator) / 50).half()
+        arguments |= {f"{name}_scale": scales, f"{name}_zero_point": points.byte()}
+        values.append(
+            (nibbles - points.repeat_interleave(32, 2)) * scales.double().repeat_interleave(32, 2)
+        )
+    return arguments, values
+
+
+def in_nvfp4():
+    arguments, values = {"format": "nvfp4"}, []
+    for parts, (name, matrix) in enumerate({"down": DOWN, "gate_up": GATE_UP}.items(), 1):
+        nibbles, arguments[name], generator = nibbles_like(matrix, parts)
+        scales = (448 * torch.rand(matrix[..., ::16].shape, generator=generator)).to(
+            torch.float8_e4m3fn
+        )
+        globals_ = torch.rand(E, parts, generator=generator) / 3000
+        arguments |= {f"{name}_scale": scales, f"{name}_global_scale": globals_.squeeze(1)}
+        by_row = globals_.double().repeat_interleave(matrix.shape[1] // parts, 1)[..., None]
+        values.insert(0, E2M1[nibbles] * scales.double().repeat_interleave(16, 2) * by_row)
+    return arguments, values
+
+
+@pytest.mark.parametrize("make", [with_zero_points, in_nvfp4])
+def test_zero_points_and_global_scales(make):
+    arguments, values = make()
+    experts = moefuse.Experts(**arguments)
+    assert_close(experts(X, IDS, WEIGHTS), expected(*values))
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "change", "message"),
+    [
+        (with_zero_points, "down_zero_point", lambda _: None, "every projection"),
+        (with_zero_points, "down_zero_point", lambda t: t[:, 1:], "shape of the scales"),
+        (with_zero_points, "down_zero_point", lambda t: t.int(), "dtype uint8"),
+        (with_zero_points, "down_zero_point", lambda t: t.repeat(1, 2, 1)[:, ::2], "the strides"),
+        (in_nvfp4, "down_global_scale", lambda _: None, "one for each expert"),
+        (in_nvfp4, "down_global_scale", lambda t: t.half(), "dtype float32"),
+        (in_nvfp4, "gate_up_global_scale", lambda t: t[1:], "shape"),
+        (in_nvfp4, "gate_up_scale", lambda t: t.float(), "the scales of nvfp4"),
+        (in_nvfp4, "down_scale", lambda t: t[:, :, ::2].contiguous(), "shape .*columns/16"),
+    ],
+)
+def test_what_does_not_fit_a_format_is_refused(make, name, change, message):
+    arguments, _ = make()
+    with pytest.raises(ValueError, match=f"{name}: expected .*{message}"):
+        moefuse.Experts(**arguments | {name: change(arguments[name])})
+
+
 def layer_of(router=ROUTER, **options):
     return moefuse.Layer(router, moefuse.Routing(E, K), moefuse.Experts(GATE_UP, DOWN), **options)
 

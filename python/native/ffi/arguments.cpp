@@ -136,11 +136,14 @@ Tensor Arguments::packed_weight(std::string_view name, std::string_view format) 
   return owning(object, packed_view_of(*TVMFFITensorGetDLTensorPtr(object), name, format));
 }
 
-Tensor Arguments::scales(std::string_view name) {
+Tensor Arguments::bytes_as(std::string_view name, DType dtype) {
   TVMFFIObjectHandle object = tensor_object(name);
   DLTensor tensor = *TVMFFITensorGetDLTensorPtr(object);
-  if (tensor.dtype.code == kDLUInt && tensor.dtype.bits == 8) tensor.dtype.code = kDLFloat8_e8m0fnu;
-  return owning(object, view_of(tensor, name));
+  const bool is_bytes = tensor.dtype.code == kDLUInt && tensor.dtype.bits == 8;
+  if (is_bytes) tensor.dtype.code = kDLFloat8_e8m0fnu;
+  Tensor view = view_of(tensor, name);
+  if (is_bytes) view.dtype = dtype;
+  return owning(object, view);
 }
 
 }  // namespace moefuse::python

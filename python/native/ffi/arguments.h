@@ -30,8 +30,8 @@ class Arguments {
   Tensor weight(std::string_view name);
   // The same for integers that hold the codes of the format named.
   Tensor packed_weight(std::string_view name, std::string_view format);
-  // The same for scales, of which uint8 ones are E8M0.
-  Tensor scales(std::string_view name);
+  // The same for a tensor whose elements, if they are uint8, have `dtype`.
+  Tensor bytes_as(std::string_view name, DType dtype);
   // The tvm-ffi object behind a tensor.
   TVMFFIObjectHandle tensor_object(std::string_view name);
   // A Python callable, kept alive.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/fields.h"
+#include "core/parts.h"
 #include "ffi/dlpack.h"
 
 namespace moefuse::python {
@@ -26,7 +27,7 @@ nlohmann::json fields_of(const Field& field, std::vector<Tensor>* tensors = null
       all[std::string(name)] = fields_of(part, tensors);
     });
     if constexpr (std::is_same_v<Field, ExpertsSpec>) {
-      const Format& format = *find_format(field.gate_up.dtype);
+      const Format& format = stored_projections(field)[0].format();
       all["format"] = needs_name(format) ? json(format.name) : json();
     }
     return all;

@@ -37,6 +37,12 @@ class Fields {
         read(given.mapped(), name, format, field);
       }
     });
+    if constexpr (std::is_same_v<Spec, ExpertsSpec>) {
+      if (!format || !spec.gate_up_scale) return;
+      const DType scales = spec.gate_up_scale->dtype;
+      if (find_format(spec.gate_up.dtype, scales)->name == *format) return;
+      fail("gate_up_scale: expected the scales of {}, got {} ones", *format, to_string(scales));
+    }
   }
 
   void require_all_used() const {
@@ -55,6 +61,16 @@ class Fields {
     fail("format: expected {} or None, got '{}'", fmt::join(known, ", "), *name);
   }
 
+  // Bytes stand for what the field and the format make of them.
+  static Tensor read_tensor(Arguments& value, std::string_view name,
+                            std::optional<std::string_view> format) {
+    if (format && (name == "gate_up" || name == "up" || name == "down"))
+      return value.packed_weight(name, *format);
+    if (name.ends_with("_zero_point")) return value.bytes_as(name, DType::kU8);
+    if (!name.ends_with("_scale") || name == "expert_scale") return value.weight(name);
+    return value.bytes_as(name, format == "nvfp4" ? DType::kF8E4M3 : DType::kF8E8M0);
+  }
+
   template <typename Field>
   static void read(Arguments value, std::string_view name, std::optional<std::string_view> format,
                    Field& field) {
@@ -62,10 +78,7 @@ class Fields {
       if (!value.skip_none()) read(value, name, format, field.emplace());
     } else if constexpr (std::is_same_v<Field, Tensor>) {
       if (name == "router_weight" && value.skip_none()) return;
-      const bool is_codes = format && (name == "gate_up" || name == "up" || name == "down");
-      field = is_codes ? value.packed_weight(name, *format)
-              : name.ends_with("_scale") && name != "expert_scale" ? value.scales(name)
-                                                                   : value.weight(name);
+      field = read_tensor(value, name, format);
     } else if constexpr (std::is_same_v<Field, Score>) {
       field = parse_score(value.text(name));
     } else if constexpr (std::is_same_v<Field, ActivationKind>) {

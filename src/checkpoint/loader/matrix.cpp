@@ -71,7 +71,9 @@ Matrix take_values(Store& store, const Quantisation& quantisation, const std::st
   const StoredTensor& values = store.take(stored);
   const Format* chosen = nullptr;
   for (const Format& format : kFormats) {
-    if (!format.is_held_in(values.format) || !quantisation.allows(format)) continue;
+    if (!format.is_held_in(values.format) || format.has_global_scale ||
+        !quantisation.allows(format))
+      continue;
     if (!chosen || values.shape == stored_shape(values, format, shape, transposed))
       chosen = &format;
   }

@@ -34,6 +34,12 @@ inline constexpr std::array<float, 256> kE8M0Values = [] {
   return values;
 }();
 
+inline constexpr std::array<float, 256> kE4M3Values = [] {
+  std::array<float, 256> values{};
+  for (int code = 0; code < 256; ++code) values[code] = math::e4m3_to_float(code);
+  return values;
+}();
+
 // One row's codes, each of which holds `kValues` weights.
 template <typename Code, int kValues = 1>
 class Codes {
@@ -68,9 +74,15 @@ class Scaled : public Codes<Code, kValues> {
   }
 
  protected:
+  HWY_INLINE std::int64_t block_at(std::int64_t column) const {
+    return first_scale_ + (column >> block_shift_);
+  }
+
   HWY_INLINE float scale_at(const Weights& weights, std::int64_t column) const {
-    const std::int64_t i = first_scale_ + (column >> block_shift_);
+    const std::int64_t i = block_at(column);
     switch (weights.scale_dtype) {
+      case DType::kF8E4M3:
+        return kE4M3Values[static_cast<const std::uint8_t*>(weights.scales)[i]];
       case DType::kF8E8M0:
         return kE8M0Values[static_cast<const std::uint8_t*>(weights.scales)[i]];
       case DType::kBF16:
@@ -169,11 +181,15 @@ struct Decoder<DType::kU8> : ByteDecoder<std::uint8_t> {};
 template <typename Values>
 class NibbleDecoder : public Scaled<std::uint8_t, 2> {
  public:
-  static constexpr std::int64_t run_length(const Weights& /*weights*/) { return kSmallScaleBlock; }
+  static constexpr std::int64_t run_length(const Weights& weights) {
+    return std::min<std::int64_t>(weights.block.columns, kSmallScaleBlock);
+  }
 
   HWY_INLINE void start_run(const Weights& weights, std::int64_t column) {
     factors_ = hn::Set(Floats(), scale_at(weights, column));
-    if constexpr (kHasTable) factors_ = hn::Mul(Values::values(lane_numbers()), factors_);
+    if (weights.zero_points != nullptr) zero_point_ = weights.zero_points[block_at(column)];
+    if constexpr (kHasTable)
+      factors_ = hn::Mul(Values::values(lane_numbers(), zero_point_), factors_);
   }
 
   HWY_INLINE Vector operator()(std::int64_t column) const {
@@ -187,7 +203,7 @@ class NibbleDecoder : public Scaled<std::uint8_t, 2> {
     if constexpr (kHasTable) {
       return hn::TableLookupLanes(factors_, hn::IndicesFromVec(Floats(), codes));
     } else {
-      return hn::Mul(Values::values(codes), factors_);
+      return hn::Mul(Values::values(codes, zero_point_), factors_);
     }
   }
 
@@ -211,11 +227,12 @@ class NibbleDecoder : public Scaled<std::uint8_t, 2> {
 
   // The run's scale, or with a table each code's value times it.
   Vector factors_;
+  float zero_point_ = 8;
 };
 
 template <>
 struct Decoder<DType::kF4E2M1x2> : NibbleDecoder<Decoder<DType::kF4E2M1x2>> {
-  HWY_INLINE static Vector values(hn::Vec<Words> codes) {
+  HWY_INLINE static Vector values(hn::Vec<Words> codes, float /*zero_point*/) {
     // Read as normal numbers, the subnormals 0 and 0.5 come out as 0.5 and 0.75.
     const auto fields = hn::Add(hn::And(codes, hn::Set(Words(), 7)), hn::Set(Words(), 2 * 126));
     const Vector normal = hn::BitCast(Floats(), hn::ShiftLeft<22>(fields));
@@ -227,9 +244,9 @@ struct Decoder<DType::kF4E2M1x2> : NibbleDecoder<Decoder<DType::kF4E2M1x2>> {
 
 template <>
 struct Decoder<DType::kI4x2> : NibbleDecoder<Decoder<DType::kI4x2>> {
-  HWY_INLINE static Vector values(hn::Vec<Words> codes) {
+  HWY_INLINE static Vector values(hn::Vec<Words> codes, float zero_point) {
     const Vector stored = hn::ConvertTo(Floats(), hn::BitCast(LanesOf<std::int32_t>(), codes));
-    return hn::Sub(stored, hn::Set(Floats(), 8.0F));
+    return hn::Sub(stored, hn::Set(Floats(), zero_point));
   }
 };
 

@@ -19,6 +19,8 @@ struct Weights {
   // Rows are adjacent, and `stride` leads from one column to the next. Products then take a
   // multiple of 16 rows.
   bool transposed = false;
+  // One for each scale, or null.
+  const std::uint8_t* zero_points = nullptr;
 };
 
 }  // namespace moefuse::cpu

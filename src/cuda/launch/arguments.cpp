@@ -10,8 +10,6 @@
 namespace moefuse::cuda {
 namespace {
 
-constexpr std::int64_t kRowAlignment = 16;
-
 // Takes any row or column number to 0.
 constexpr std::uint8_t kWholeAxisShift = 31;
 
@@ -32,7 +30,13 @@ MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, 
     matrix.scale_column_shift = shift_for(projection.block.value().columns, scales->shape[2]);
   }
   matrix.bias = matrix_of(projection.bias);
-  if (projection.bias) matrix.bias_stride = static_cast<int>(projection.bias->strides[1]);
+  if (projection.bias) matrix.bias_stride = projection.bias->strides[1];
+  if (projection.zero_points)
+    matrix.zero_points = static_cast<const std::uint8_t*>(projection.zero_points->data);
+  if (projection.global_scale) {
+    matrix.global_scales = static_cast<const float*>(projection.global_scale->data);
+    matrix.global_scale_stride = static_cast<int>(projection.global_scale->strides[0]);
+  }
   return matrix;
 }
 
@@ -46,12 +50,12 @@ Matrix matrix_of(const std::optional<Tensor>& tensor) {
   return tensor ? matrix_of(*tensor) : Matrix{};
 }
 
-bool has_aligned_rows(const Tensor& tensor) {
+bool has_aligned_rows(const Tensor& tensor, int bytes) {
   for (int axis = 0; axis + 1 < tensor.rank(); ++axis) {
     const std::int64_t stride = tensor.strides[axis] * size_of(tensor.dtype);
-    if (tensor.shape[axis] > 1 && (stride <= 0 || stride % kRowAlignment != 0)) return false;
+    if (tensor.shape[axis] > 1 && (stride <= 0 || stride % bytes != 0)) return false;
   }
-  return std::bit_cast<std::uintptr_t>(tensor.data) % kRowAlignment == 0;
+  return std::bit_cast<std::uintptr_t>(tensor.data) % bytes == 0;
 }
 
 TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form) {

@@ -12,8 +12,8 @@ namespace moefuse::cuda {
 Matrix matrix_of(const Tensor& tensor);
 Matrix matrix_of(const std::optional<Tensor>& tensor);
 
-// Whether every row starts on a multiple of 16 bytes, and so can be read in wide vectors.
-bool has_aligned_rows(const Tensor& tensor);
+// Whether every row starts on a multiple of `bytes`, and so can be read that many at a time.
+bool has_aligned_rows(const Tensor& tensor, int bytes = 16);
 
 // Aligned rows of rank 2 or 3, to be read in boxes of `box_rows` rows by what one step of `form`
 // takes.

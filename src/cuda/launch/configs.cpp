@@ -31,7 +31,8 @@ BankConfig bank_config(const Bank& bank) {
                                   : config_of(bank.up, WeightLayout::kColumns),
                    .down = config_of(bank.down, WeightLayout::kColumns),
                    .activation = activation_config(bank.activation),
-                   .weight_on_input = bank.weight_on_input}};
+                   .weight_on_input = bank.weight_on_input,
+                   .has_zero_points = bank.up.zero_points.has_value()}};
 }
 
 bool has_bias(const Bank& bank) { return bank.gate.bias || bank.up.bias || bank.down.bias; }

@@ -21,6 +21,9 @@ Reason check_bank(const Bank& bank, std::string_view prefix) {
   for (const Projection* projection : {&gate, &up, &bank.down}) {
     const Tensor& weights = projection->weights;
     if (!projection->format().on_gpu) return on_cpu_alone(to_string(weights.dtype) + " weights");
+    if (projection->format().has_global_scale && !has_aligned_rows(*projection->scales, 2)) {
+      return on_cpu_alone("NVFP4 scales whose rows start at odd addresses");
+    }
     if (has_aligned_rows(is_transposed(weights) ? weights.transposed() : weights)) continue;
     return fmt::format(
         "{}{}: expected rising rows that start on multiples of 16 bytes on the GPU, got address {} "

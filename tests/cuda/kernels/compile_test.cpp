@@ -61,6 +61,7 @@ struct OtherFormat {
   std::optional<DType> scales = {};
   bool precise = false;
   bool transposed = false;
+  bool zero_points = false;
 
   friend std::ostream& operator<<(std::ostream& stream, const OtherFormat& format) {
     return stream << format.name;
@@ -81,10 +82,13 @@ TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
                   : Tensor::view(nullptr, format.weights,
                                  {experts, rows, depth / values_per_element(format.weights)});
     if (!format.precise) scales.reset();
-    if (format.scales) scales = Tensor::view(nullptr, *format.scales, {experts, rows, depth / 32});
+    const int group = format.scales == DType::kF8E4M3 ? 16 : 32;
+    if (format.scales)
+      scales = Tensor::view(nullptr, *format.scales, {experts, rows, depth / group});
   };
   change(spec.experts.gate_up, spec.experts.gate_up_scale);
   change(spec.experts.down, spec.experts.down_scale);
+  if (format.zero_points) spec.experts.gate_up_zero_point = spec.experts.gate_up_scale;
   spec.experts.precise = format.precise;
   spec.experts.interleaved = format.transposed;
   expect_clean_build(programs(spec, DType::kBF16));
@@ -92,13 +96,16 @@ TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
 
 INSTANTIATE_TEST_SUITE_P(
     , FormatKernels,
-    testing::Values(OtherFormat{"Bf16", DType::kBF16},
-                    OtherFormat{
-                        .name = "TransposedF16", .weights = DType::kF16, .transposed = true},
-                    OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
-                    OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
-                    OtherFormat{"Int8", DType::kI8, DType::kF16},
-                    OtherFormat{"Int4", DType::kI4x2, DType::kBF16}),
+    testing::Values(
+        OtherFormat{"Bf16", DType::kBF16},
+        OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
+        OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
+        OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
+        OtherFormat{"Nvfp4", DType::kF4E2M1x2, DType::kF8E4M3},
+        OtherFormat{
+            .name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true},
+        OtherFormat{"Int8", DType::kI8, DType::kF16},
+        OtherFormat{"Int4", DType::kI4x2, DType::kBF16}),
     testing::PrintToStringParamName());
 
 TEST(PeerKernels, CompileWithoutSpillsOrSerialisedWgmma) {

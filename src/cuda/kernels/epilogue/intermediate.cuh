@@ -34,7 +34,7 @@ struct IntermediateGroup {
         kExperts.routed.width % kHalfRows != 0 || kExperts.shared.width % kHalfRows != 0;
     const float result =
         activate<F>(sums.halves[0].at(lower, octet, odd), sums.halves[half].at(lower, octet, odd));
-    // Rows past I were read as zero bytes, which in INT4 are not zeros.
+    // Rows past I were read as zero bytes, which in some formats are not zeros.
     const int column = F::first_row(tile, half) + sums.weight_row(lower, octet, odd);
     return kRagged && column >= tile.expert_width() ? 0.0F : result;
   }

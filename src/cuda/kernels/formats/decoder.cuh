@@ -8,12 +8,20 @@ namespace moefuse::cuda {
 // The 16 bytes that a thread takes of one row in each step.
 using Codes = Packed<DType::kI32, 4>;
 
+enum class ScaleKind : uint8_t {
+  // It is exact in BF16.
+  kShort,
+  // It has more significant bits.
+  kLong,
+  // Two of e4m3, for the first and the second half of the codes.
+  kTwoFp8,
+};
+
 // Each format specialises it, with these members:
 //   set_scale(bits, dtype)  takes the scale of the next codes, as it lies in memory
 //   pair(codes, i)          is their pair number i as BF16, rounded once; rows.cuh has the order
 //   kGain                   multiplies the sums in the end
-// `kLongScale` is for scales with more significant bits than BF16 has.
-template <DType kCode, bool kLongScale>
+template <DType kCode, ScaleKind kScale>
 class Decoder;
 
 // For codes that are widened to FP32.
@@ -31,7 +39,7 @@ class FloatScale {
 };
 
 // For codes that stay in pairs of BF16. A long scale is applied as the sum of two.
-template <bool kLongScale>
+template <ScaleKind kScale>
 class PairScale {
  protected:
   MOEFUSE_INLINE void set(float scale) {
@@ -41,7 +49,7 @@ class PairScale {
   }
 
   MOEFUSE_INLINE uint32_t scaled(uint32_t values) const {
-    if constexpr (!kLongScale) return multiply_pairs(values, high_);
+    if constexpr (kScale == ScaleKind::kShort) return multiply_pairs(values, high_);
     return multiply_add_pairs(values, high_, multiply_pairs(values, low_));
   }
 

@@ -5,8 +5,8 @@
 
 namespace moefuse::cuda {
 
-template <bool kLongScale>
-class Decoder<DType::kF8E4M3, kLongScale> : public FloatScale {
+template <ScaleKind kScale>
+class Decoder<DType::kF8E4M3, kScale> : public FloatScale {
  public:
   MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
     return scaled(widen_fp8_pair(codes.words[i / 2], i % 2));
@@ -15,8 +15,8 @@ class Decoder<DType::kF8E4M3, kLongScale> : public FloatScale {
 
 // In the last bits of the FP32 2^23, an unsigned byte adds itself to that. Flipping a signed
 // byte's top bit adds 128 to it.
-template <DType kCode, bool kLongScale>
-requires(kCode == DType::kI8 || kCode == DType::kU8) class Decoder<kCode, kLongScale>
+template <DType kCode, ScaleKind kScale>
+requires(kCode == DType::kI8 || kCode == DType::kU8) class Decoder<kCode, kScale>
     : public FloatScale {
  public:
   MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {

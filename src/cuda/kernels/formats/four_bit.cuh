@@ -9,10 +9,17 @@ namespace moefuse::cuda {
 //
 //   e2m1  s e e m    ->    BF16  s 0 0 0 0 0 0 e e m 0 0 0 0 0 0
 //
-// That BF16 is the code's value times 2^-126, subnormals included. The scale makes up for 2^94 of
-// that, which leaves it room not to overflow, and the gain for the rest.
-template <bool kLongScale>
-class Decoder<DType::kF4E2M1x2, kLongScale> : PairScale<kLongScale> {
+// That BF16 is the code's value times 2^-126, subnormals included.
+MOEFUSE_INLINE uint32_t tiny_e2m1_pair(const Codes& codes, int i) {
+  const uint32_t nibbles = codes.words[i / 4] >> 8 * (i / 2 % 2) & 0x000F000FU << 4 * (i % 2);
+  // The product puts a copy of each nibble in both places, and the mask keeps the fields.
+  return nibbles * (0x1040U >> 4 * (i % 2)) & 0x81C081C0U;
+}
+
+// The scale makes up for 2^94 of that, which leaves it room not to overflow, and the gain for the
+// rest.
+template <ScaleKind kScale>
+class Decoder<DType::kF4E2M1x2, kScale> : PairScale<kScale> {
  public:
   static constexpr float kGain = 0x1p32F;
 
@@ -25,27 +32,48 @@ class Decoder<DType::kF4E2M1x2, kLongScale> : PairScale<kLongScale> {
   }
 
   MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
-    const uint32_t nibbles = codes.words[i / 4] >> 8 * (i / 2 % 2) & 0x000F000FU << 4 * (i % 2);
-    // The product puts a copy of each nibble in both places, and the mask keeps the fields.
-    return this->scaled(nibbles * (0x1040U >> 4 * (i % 2)) & 0x81C081C0U);
+    return this->scaled(tiny_e2m1_pair(codes, i));
   }
 };
 
+// NVFP4. A code times its scale has six significant bits at most, so nothing is rounded.
+template <>
+class Decoder<DType::kF4E2M1x2, ScaleKind::kTwoFp8> {
+ public:
+  static constexpr float kGain = 0x1p8F;
+
+  MOEFUSE_INLINE void set_scale(uint32_t bits, DType /*dtype*/) {
+    const float2 scales = widen_fp8_pair(bits, 0);
+    both_ = narrow_pair(scales.x * 0x1p118F, scales.y * 0x1p118F, DType::kBF16);
+  }
+
+  MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
+    return multiply_pairs(tiny_e2m1_pair(codes, i), __byte_perm(both_, 0, i < 8 ? 0x1010 : 0x3232));
+  }
+
+ private:
+  uint32_t both_;
+};
+
 // In the last bits of the BF16 128, a nibble adds itself to that.
-template <bool kLongScale>
-class Decoder<DType::kI4x2, kLongScale> : PairScale<kLongScale> {
+template <ScaleKind kScale>
+class Decoder<DType::kI4x2, kScale> : PairScale<kScale> {
  public:
   static constexpr float kGain = 1.0F;
 
   MOEFUSE_INLINE void set_scale(uint32_t bits, DType dtype) { this->set(value_of(bits, dtype)); }
+  MOEFUSE_INLINE void set_zero_point(uint32_t point) { offset_ = point * 0x10001U + 0xC300C300U; }
 
   MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
     constexpr uint32_t k128 = 0x43004300U;
     constexpr uint32_t kOne = 0x3F803F80U;
-    constexpr uint32_t kMinus136 = 0xC308C308U;
     const uint32_t raised = (codes.words[i / 4] >> 4 * (i % 4) & 0x000F000FU) | k128;
-    return this->scaled(multiply_add_pairs(raised, kOne, kMinus136));
+    return this->scaled(multiply_add_pairs(raised, kOne, offset_));
   }
+
+ private:
+  // Twice -(128 + the zero point).
+  uint32_t offset_ = 0xC308C308U;
 };
 
 }  // namespace moefuse::cuda

@@ -56,7 +56,13 @@ struct MatrixWeights {
   int64_t scale_row_stride;
   // [E, rows]
   Matrix bias;
-  int bias_stride;
+  // No format has both. Zero points have the strides of the scales.
+  union {
+    const uint8_t* zero_points;
+    const float* global_scales;
+  };
+  int global_scale_stride;
+  uint8_t bias_stride;
   // A weight's row and column, shifted right by these, are its scale's.
   uint8_t scale_row_shift;
   uint8_t scale_column_shift;

@@ -81,9 +81,11 @@ struct BankKind {
   ProjectionConfig down;
   ActivationConfig activation;
   bool weight_on_input;
+  bool has_zero_points;
 
   constexpr bool has_gate() const { return activation.formula != ActivationKind::kRelu2; }
-  // Its weights are FP8 or 4-bit, and are expanded in registers.
+  constexpr bool has_global_scale() const { return gate_up.scale == DType::kF8E4M3; }
+  // Its weights are quantised, and are expanded in registers.
   constexpr bool is_packed() const { return rows != RowForm::kFp8 && rows != RowForm::kBf16; }
   constexpr bool operator==(const BankKind&) const = default;
 };

@@ -63,12 +63,12 @@ MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
 }
 
 // For a value that is converted much later. In assembly, or the compiler repacks a narrow one as
-// soon as it can, and waits for it there.
+// soon as it can, and waits for it there. e4m3 values come two at a time.
 MOEFUSE_INLINE uint32_t load_global_bits(const char* address, DType dtype) {
   uint32_t bits;
   if (dtype == DType::kF32) {
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(address));
-  } else if (dtype == DType::kF8E8M0) {
+  } else if (dtype == DType::kF8E8M0 || dtype == DType::kU8) {
     asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(address));
   } else {
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(address));

@@ -108,15 +108,23 @@ struct BankFormat {
     return (kHasGate && !tile.is_down() ? tile.panel : tile.panel * kHalves + half) * kHalfRows;
   }
 
-  // The scales of row `row` of a half. A row past the end gets the last one's.
-  static MOEFUSE_INLINE const char* scales(const LayerParams& params, const Tile& tile, int half,
-                                           int row) {
+  // Where the scales of row `row` of a half start. A row past the end gets the last one's.
+  static MOEFUSE_INLINE int64_t first_scale(const LayerParams& params, const Tile& tile, int half,
+                                            int row) {
     const MatrixWeights& weights = matrix(params, tile, half);
     const int scale_row =
         min(first_row(tile, half) + row, tile.weight_rows() - 1) >> weights.scale_row_shift;
-    return static_cast<const char*>(weights.scales) +
-           (tile.expert * weights.scale_expert_stride + scale_row * weights.scale_row_stride) *
-               bytes_of(scale_dtype(tile));
+    return tile.expert * weights.scale_expert_stride + scale_row * weights.scale_row_stride;
+  }
+  static MOEFUSE_INLINE const char* scales(const LayerParams& params, const Tile& tile, int half,
+                                           int row) {
+    return static_cast<const char*>(matrix(params, tile, half).scales) +
+           first_scale(params, tile, half, row) * bytes_of(scale_dtype(tile));
+  }
+  static MOEFUSE_INLINE const char* zero_points(const LayerParams& params, const Tile& tile,
+                                                int half, int row) {
+    return reinterpret_cast<const char*>(matrix(params, tile, half).zero_points) +
+           first_scale(params, tile, half, row);
   }
 
  private:

@@ -79,8 +79,8 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
     multiply_on_mma<F, 2>(sums, operands, stage, steps, per_stage);
   }
 #pragma unroll
-  for (auto& half : sums.halves) {
-    half.for_each([&](float& sum, int, int, int) { sum *= operands.kGain; });
+  for (int half = 0; half < kHalves; ++half) {
+    sums.halves[half].for_each([&](float& sum, int, int, int) { sum *= operands.gain(half); });
   }
 }
 

@@ -1,8 +1,8 @@
 // From a stage's weights to the tensor cores' BF16 register operands.
 //
 // Each class is made for a tile. `prepare` is called before each stage has arrived. Each of the
-// stage's steps then calls `load`, and `decode` for each slice of its depth. The sums of a tile are
-// multiplied by `kGain` in the end.
+// stage's steps then calls `load`, and `decode` for each slice of its depth. The sums of a half are
+// multiplied by its `gain` in the end.
 #pragma once
 
 #include "cuda/kernels/formats/eight_bit.cuh"
@@ -24,8 +24,7 @@ class PlainOperands {
  public:
   MOEFUSE_INLINE explicit PlainOperands(const Tile& tile) : layout_(F::layout(tile)) {}
 
-  static constexpr float kGain = 1.0F;
-
+  MOEFUSE_INLINE float gain(int /*half*/) const { return 1.0F; }
   MOEFUSE_INLINE void prepare(int /*steps_per_stage*/) {}
   MOEFUSE_INLINE void load(const Stage& /*stage*/, int /*step_in_stage*/) {}
 
@@ -99,35 +98,39 @@ class PlainOperands {
 // tile it has one row of each half, and they make a single operand. `kMostSteps` is for a stage.
 template <typename F, bool kSplit, int kMostSteps>
 class PackedOperands {
-  static constexpr bool is_long(DType scale) {
-    return scale == DType::kF32 || scale == DType::kF16;
-  }
-  using RowDecoder =
-      Decoder<F::kWeights, is_long(F::kKind.gate_up.scale) || is_long(F::kKind.down.scale)>;
-
  public:
-  static constexpr float kGain = RowDecoder::kGain;
-
   MOEFUSE_INLINE PackedOperands(const LayerParams& params, const Tile& tile)
       : dtype_(F::scale_dtype(tile)),
         shift_(F::matrix(params, tile, 0).scale_column_shift),
-        column_(lane_in_quad() * (F::kStepDepth / 4)),
-        last_column_(tile.depth() - 1),
+        column_(lane_in_quad() * kColumns),
+        last_column_(tile.depth() - kColumns),
         first_row_(fragment_row(kSplit ? rank_in_cluster() : 0)) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       scales_[i] = F::scales(params, tile, half_of(i), row_of(i));
       // Or the compiler keeps it in parts, and adds them up in every step.
       asm("" : "+l"(scales_[i]));
+      if constexpr (F::kKind.has_zero_points) {
+        zero_points_[i] = F::zero_points(params, tile, half_of(i), row_of(i));
+        asm("" : "+l"(zero_points_[i]));
+      }
     }
     load_scales();
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const MatrixWeights& matrix = F::matrix(params, tile, half);
+      globals_[half] = F::kKind.has_global_scale()
+                           ? matrix.global_scales[tile.expert * matrix.global_scale_stride]
+                           : 1.0F;
+    }
   }
+
+  MOEFUSE_INLINE float gain(int half) const { return RowDecoder::kGain * globals_[half]; }
 
   MOEFUSE_INLINE void prepare(int steps_per_stage) {
 #pragma unroll
-    for (int i = 0; i < kMostSteps * kRows; ++i) {
-      stage_scales_[i / kRows][i % kRows] = next_scales_[i / kRows][i % kRows];
-    }
+    for (int i = 0; i < kMostSteps * kRows; ++i)
+      current_[i / kRows][i % kRows] = next_[i / kRows][i % kRows];
     column_ += steps_per_stage * F::kStepDepth;
     load_scales();
   }
@@ -135,8 +138,9 @@ class PackedOperands {
   MOEFUSE_INLINE void load(const Stage& stage, int step_in_stage) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      decoders_[i].set_scale(
-          step_in_stage == 0 ? stage_scales_[0][i] : stage_scales_[kMostSteps - 1][i], dtype_);
+      const ScaleBits bits = step_in_stage == 0 ? current_[0][i] : current_[kMostSteps - 1][i];
+      decoders_[i].set_scale(bits.scale, dtype_);
+      if constexpr (F::kKind.has_zero_points) decoders_[i].set_zero_point(bits.zero_point);
     }
     // These rows are 64 bytes and not swizzled, so a warp reads eight of them as one run.
     const auto* rows =
@@ -159,8 +163,24 @@ class PackedOperands {
   }
 
  private:
+  static constexpr bool is_long(DType scale) {
+    return scale == DType::kF32 || scale == DType::kF16;
+  }
+  static constexpr ScaleKind kScale =
+      F::kKind.has_global_scale()                                       ? ScaleKind::kTwoFp8
+      : is_long(F::kKind.gate_up.scale) || is_long(F::kKind.down.scale) ? ScaleKind::kLong
+                                                                        : ScaleKind::kShort;
+  using RowDecoder = Decoder<F::kWeights, kScale>;
+
   // Row i is the upper or lower one of operand i / 2.
   static constexpr int kRows = kSplit ? kHalves : 2 * kHalves;
+  // A thread's share of a step.
+  static constexpr int kColumns = F::kStepDepth / 4;
+
+  struct ScaleBits {
+    uint32_t scale;
+    uint32_t zero_point;
+  };
 
   static constexpr int half_of(int i) { return kSplit ? i : i / 2; }
   MOEFUSE_INLINE int row_of(int i) const { return first_row_ + (kSplit ? 0 : i % 2 * 8); }
@@ -169,11 +189,13 @@ class PackedOperands {
   MOEFUSE_INLINE void load_scales() {
 #pragma unroll
     for (int step = 0; step < kMostSteps; ++step) {
-      const int column = min(column_ + step * F::kStepDepth, last_column_);
-      const uint32_t offset = (column >> shift_) * bytes_of(dtype_);
+      const uint32_t block = min(column_ + step * F::kStepDepth, last_column_) >> shift_;
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        next_scales_[step][i] = load_global_bits(scales_[i] + offset, dtype_);
+        next_[step][i].scale = load_global_bits(scales_[i] + block * bytes_of(dtype_), dtype_);
+        if constexpr (F::kKind.has_zero_points) {
+          next_[step][i].zero_point = load_global_bits(zero_points_[i] + block, DType::kU8);
+        }
       }
     }
   }
@@ -184,8 +206,10 @@ class PackedOperands {
   int last_column_;
   int first_row_;
   const char* scales_[kRows];
-  uint32_t stage_scales_[kMostSteps][kRows];
-  uint32_t next_scales_[kMostSteps][kRows];
+  const char* zero_points_[kRows];
+  float globals_[kHalves];
+  ScaleBits current_[kMostSteps][kRows];
+  ScaleBits next_[kMostSteps][kRows];
   RowDecoder decoders_[kRows];
   Codes codes_[kRows];
 };
@@ -193,15 +217,19 @@ class PackedOperands {
 // For the weight warp, so that `PackedOperands` finds a tile's scales in L2.
 template <typename F>
 MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile) {
-  const int last = ((tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift) *
-                   bytes_of(F::scale_dtype(tile));
+  const int last_block = (tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift;
+  const auto prefetch_row = [](const char* first, int last) {
 #pragma unroll 1
-  for (int row = lane_index(); row < kPanelRows; row += kWarpSize) {
-    const char* scales = F::scales(params, tile, row / kHalfRows, row % kHalfRows);
+    for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes)
+      prefetch_line(first + min(byte, last));
+  };
 #pragma unroll 1
-    for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes) {
-      prefetch_line(scales + min(byte, last));
-    }
+  for (int index = lane_index(); index < kPanelRows; index += kWarpSize) {
+    const int half = index / kHalfRows;
+    const int row = index % kHalfRows;
+    prefetch_row(F::scales(params, tile, half, row), last_block * bytes_of(F::scale_dtype(tile)));
+    if constexpr (F::kKind.has_zero_points)
+      prefetch_row(F::zero_points(params, tile, half, row), last_block);
   }
 }
 
