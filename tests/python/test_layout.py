@@ -18,7 +18,7 @@ def includes():
 
 def test_a_folder_includes_only_those_above_it():
     found = list(includes())
-    assert len(found) > 300
+    assert len(found) > len(SOURCES)
     assert [
         f"{path} includes {other}"
         for path, own, other in found

@@ -205,7 +205,7 @@ def test_record_replay_and_counts(place):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: moefuse.Experts(GATE_UP, DOWN, format="nvfp4"), "format: .* got 'nvfp4'"),
+        (lambda: moefuse.Experts(GATE_UP, DOWN, format="nf4"), "format: .* got 'nf4'"),
         (
             lambda: moefuse.Experts(GATE_UP, DOWN, format="int4"),
             "gate_up: .*int4 values.* got float32",

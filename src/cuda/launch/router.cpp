@@ -41,7 +41,7 @@ struct RouterKernels {
   void route(const Router& router, const Tensor& x, const Choice& record, Stream stream,
              const Extras& extras, void* own_logits = nullptr) const {
     const int most = router.weight ? kMaxChunkTokens : 1 << 30;
-    for_each_launch(constant_params(router), x, most, [&](Launch launch) {
+    for_each_launch(constant_params(router), x, most, [&](Launch&& launch) {
       LayerParams& params = launch.params;
       params.workspace.logits = static_cast<float*>(own_logits);
       launch.add_router(router, x, extras);
@@ -76,7 +76,7 @@ class RouterRunner final : public detail::RouterRunner {
 
   void gate_shared(const Tensor& x, const Tensor& weights, Stream stream) const override {
     const Kernel& kernel = kernels_for(CallKind::of(x, {}, 0)).shared_gate;
-    for_each_launch(constant_params(router_), x, kMaxChunkTokens, [&](Launch launch) {
+    for_each_launch(constant_params(router_), x, kMaxChunkTokens, [&](Launch&& launch) {
       launch.params.x = launch.rows_of(x);
       launch.params.workspace.shared_weights = static_cast<float*>(launch.rows_of(weights).data);
       kernel.launch(warp_for_each(launch.params.tokens), &launch.params, stream);
