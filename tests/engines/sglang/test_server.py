@@ -75,7 +75,8 @@ def test_agrees_with_stock_and_follows_reloads(pair):
     pair.ours.load(pair.other)
     moved = (ours - rescored(pair.ours, answers)).abs().mean()
     print(f"{pair.format}: from other experts, {moved:.4f}")
-    assert max(prefill, decode) < moved / 10
+    assert prefill < moved / 10
+    assert decode < moved / 10
 
     # The decode graphs, which were captured before the reload, read the new weights.
     later = pair.ours.generate(PROMPTS, NEW_TOKENS)
