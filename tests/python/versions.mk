@@ -4,7 +4,8 @@ VERSIONS := $(CURDIR)/build-versions
 OLDEST_PYTORCH = $(shell sed -n 's/^OLDEST_PYTORCH = "\(.*\)"/\1/p' python/moefuse/_torch/__init__.py)
 VERSION_TESTS := $(addprefix tests/python/test_,$(addsuffix .py,operator gradients nn compile \
   compile_models shortcut borrowing patch families experts_implementation triton_mxfp4 \
-  patched_modules patched_graphs router_hooks routes training random_operations))
+  patched_modules patched_graphs router_hooks routes training random_operations eager_calls \
+  serving_arguments))
 
 .PHONY: test-versions test-oldest test-newest
 test-full: test-versions
