@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import tvm_ffi
 
+from moefuse._torch import private
+
 # Ctrl-C can strike as a callback starts, before its own `try`.
 tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
 
@@ -116,8 +118,7 @@ class SymmetricBuffer:
     )
 
     def __init__(self, transport: Transport, size: int, max_tokens: int) -> None:
-        import torch.distributed._symmetric_memory as symmetric
-
+        symmetric = private.symmetric_memory()
         self._transport, self._max_tokens = transport, max_tokens
         self._memory = symmetric.empty(size, dtype=torch.uint8, device=transport.device)
         self._handle = symmetric.rendezvous(self._memory, transport.group)

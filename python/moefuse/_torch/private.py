@@ -2,6 +2,10 @@
 
 This imports nothing of moefuse, and PyTorch's compiler only when that is in use. Of CPython,
 python/native/pytorch/cpython.h declares all that C++ uses, and that is its stable ABI.
+
+The exception is what every subclass of `nn.Module` has: its dicts of parameters, buffers and
+children, which `_transformers` reads in place because `getattr` is far slower and would evaluate
+parametrisations, and `_apply`, the only way for `nn.MoE` to keep `.to()` from casting its codes.
 """
 
 import ctypes
@@ -41,6 +45,13 @@ def evaluate(expression: Any, symbols: Mapping[Any, Any]) -> Any:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+
+
+def symmetric_memory() -> Any:
+    """Buffers that the GPUs of a group can all address. It has no public name."""
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory
 
 
 def shortcut_parts() -> dict[str, Any]:

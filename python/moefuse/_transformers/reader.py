@@ -25,7 +25,7 @@ _PLAIN = (torch.nn.Parameter, torch.Tensor)
 class Reader:
     """What a module was when it was probed. It holds no tensors and no modules."""
 
-    kind: type
+    kind: type[torch.nn.Module]
     # The class whose `forward` it is to have.
     front: Any
     options: tuple[tuple[str, Any], ...]
