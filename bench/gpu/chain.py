@@ -133,11 +133,11 @@ def run_chain(work: Workload, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor
     inputs = fp8_rows(hidden)
     scatter_kernel[grid(len(x), hidden)](x, rows, *inputs, height, hidden, top_k)
     gate_up = x.new_empty(height, 2 * inner)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(inputs, tuple(work.gate_up), gate_up, owners)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(inputs, work.gate_up[:2], gate_up, owners)
     activated = fp8_rows(inner)
     activate_kernel[grid(slots, inner)](gate_up, rows, *activated, height, inner)
     outputs = x.new_empty(height, hidden)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(activated, tuple(work.down), outputs, owners)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(activated, work.down[:2], outputs, owners)
     y = torch.empty_like(x)
     combine_kernel[grid(len(x), hidden)](outputs, rows, weights, y, hidden, top_k)
     return y

@@ -30,6 +30,10 @@ def moefuse_experts(work: Workload) -> moefuse.Experts:
         work.down.codes,
         gate_up_scale=work.gate_up.scales,
         down_scale=work.down.scales,
+        gate_up_zero_point=work.gate_up.zero_points,
+        down_zero_point=work.down.zero_points,
+        gate_up_global_scale=work.gate_up.global_scales,
+        down_global_scale=work.down.global_scales,
         **work.format.options,
     )
 
@@ -65,7 +69,7 @@ def mega_moe(work: Workload, max_tokens: int) -> Forward:
     buffer = deep_gemm.get_symm_buffer_for_mega_moe(
         dist.group.WORLD, experts, max_tokens, top_k, hidden, inner
     )
-    weights = deep_gemm.transform_weights_for_mega_moe_sm90(tuple(work.gate_up), tuple(work.down))
+    weights = deep_gemm.transform_weights_for_mega_moe_sm90(work.gate_up[:2], work.down[:2])
 
     def forward(x: Tensor, bias: Tensor | None) -> Tensor:
         from chain import quantize
@@ -85,6 +89,13 @@ def grouped_chain(work: Workload, _max_tokens: int) -> Forward:
     from chain import run_chain
 
     return lambda x, bias: run_chain(work, x, *route(work, x, bias))
+
+
+def humming(work: Workload, _max_tokens: int) -> Forward:
+    from humming_chain import Chain
+
+    chain = Chain(work)
+    return lambda x, bias: chain(x, *route(work, x, bias))
 
 
 def vllm_triton(work: Workload, _max_tokens: int) -> Forward:
@@ -136,5 +147,6 @@ CONTENDERS: dict[str, Callable[[Workload, int], Forward]] = {
     "mega-moe": mega_moe,
     "deepgemm-chain": grouped_chain,
     "vllm-triton": vllm_triton,
+    "humming": humming,
     "grouped-mm": grouped_mm,
 }

@@ -35,6 +35,8 @@ SUITES = {
     "precise": Suite(tokens=(1, 8, 64)),
     "bf16": Suite(peers=("grouped-mm",)),
     "mxfp4": Suite(shapes=("gpt-oss-120b", "deepseek-v4-flash")),
+    "nvfp4": Suite(peers=("humming",), shapes=("qwen3-30b", "qwen3.5-35b")),
+    "int4-zero-points": Suite(peers=("humming",), shapes=("qwen3-30b", "qwen3.5-35b")),
 }
 
 

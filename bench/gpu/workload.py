@@ -25,6 +25,7 @@ class Shape(NamedTuple):
 
 SHAPES = {
     "qwen3-30b": Shape(2048, 768, 128, 8),
+    "qwen3.5-35b": Shape(2048, 512, 256, 8),
     "deepseek-v4-flash": Shape(4096, 2048, 256, 6),
     "minimax-m3": Shape(6144, 3072, 128, 4),
     "deepseek-v3": Shape(7168, 2048, 256, 8),
