@@ -80,7 +80,7 @@ class Borrower:
     def _bind(self, call: Callable[..., None]) -> None:
         self._call = call
         self._watched = tuple((tensor, tensor.data_ptr()) for tensor in self._pytorch_tensors())
-        # For python/native/pytorch/shortcut.cpp, to which a handle of 0 says that a call needs Python.
+        # For python/native/pytorch/shortcut.cpp. A handle of 0 says that a call needs Python.
         handle = call.__chandle__() if isinstance(call, tvm_ffi.Function) else 0
         self._shortcut = (handle, call, *(part for pair in self._watched for part in pair))
 

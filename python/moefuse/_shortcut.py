@@ -1,4 +1,4 @@
-"""Lets calls with nothing but PyTorch's tensors skip Python. See python/native/pytorch/shortcut.cpp."""
+"""Lets calls with only PyTorch's tensors skip Python. See python/native/pytorch/shortcut.cpp."""
 
 import ctypes
 import inspect

@@ -12,6 +12,7 @@ from small_layer import randn
 
 T, E, K, H, WIDTH = 24, 8, 2, 256, 160
 ROUTING = Routing(E, K, normalize=True)
+FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -25,6 +26,7 @@ class Bank:
     block: tuple | None = None
     scale_dtype: torch.dtype = torch.float32
     packed_in: torch.dtype = torch.uint8
+    zero_points: bool = False
 
 
 def bank(activation=None, **fields):
@@ -95,6 +97,19 @@ CASES = {
     "int4": Case(
         experts=bank(format="int4", block=(1, 32), scale_dtype=torch.half, packed_in=torch.int32)
     ),
+    "int4 with zero points": Case(
+        experts=bank(format="int4", block=(1, 128), zero_points=True),
+        shared=bank(format="int4", block=(1, 32), zero_points=True, apart=True),
+    ),
+    "nvfp4": Case(
+        experts=bank(format="nvfp4", block=(1, 16), scale_dtype=FP8, biases=True),
+        shared=bank(format="nvfp4", block=(1, 16), scale_dtype=FP8, apart=True),
+    ),
+    "nvfp4, interleaved": Case(
+        experts=bank(format="nvfp4", block=(1, 16), scale_dtype=FP8, interleaved=True)
+    ),
+    "int8 by rows": Case(experts=bank(format="int8", block=(1, 999), packed_in=torch.int8)),
+    "int8 in words": Case(experts=bank(format="int8", block=(1, 128), packed_in=torch.int32)),
 }
 
 
@@ -118,8 +133,8 @@ def make(case, dtype=torch.float32, tokens=T):
         for name, (parts, rows, columns) in shapes.items():
             name = prefix + name
             if experts.block:
-                stored = _quantised(experts, (held, parts, rows, columns), integers)
-                tensors[name], tensors[f"{name}_scale"], decoded[name] = stored
+                stored, decoded[name] = _quantised(experts, (held, parts, rows, columns), integers)
+                tensors |= {name + part: tensor for part, tensor in stored.items()}
             else:
                 matrices = normal(held, parts * rows, columns, scale=columns**-0.5)
                 tensors[name] = matrices.mT.contiguous() if experts.options.transposed else matrices
@@ -167,15 +182,31 @@ def _quantised(experts, shape, integers):
     else:
         scales = (integers(8, 32, *blocks) / 1000).to(experts.scale_dtype)
         factors = scales.double()
-    if experts.options.format is None:
-        codes = (integers(-50, 51, *shape) / 8).to(torch.float8_e4m3fn)
+    stored, format = {"_scale": scales.flatten(1, 2)}, experts.options.format
+
+    def spread(of_blocks):
+        return of_blocks[:, :, row_blocks][..., column_blocks]
+
+    if format is None:
+        codes = (integers(-50, 51, *shape) / 8).to(FP8)
         values = codes.double()
+    elif format == "int8":
+        values = integers(-9, 10, *shape)
+        codes = (values if experts.packed_in == torch.int8 else values + 128).byte()
+        codes = codes.view(experts.packed_in)
     else:
         nibbles = integers(0, 16, *shape)
-        values = (E2M1[nibbles] if experts.options.format == "mxfp4" else nibbles - 8).double()
+        points = integers(5, 12, *blocks) if experts.zero_points else torch.full(blocks, 8)
+        values = nibbles - spread(points) if format == "int4" else E2M1[nibbles]
         codes = (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).byte().view(experts.packed_in)
-    values = values * factors[:, :, row_blocks][..., column_blocks]
-    return codes.flatten(1, 2), scales.flatten(1, 2), values.flatten(1, 2)
+        stored |= {"_zero_point": points.byte().flatten(1, 2)} if experts.zero_points else {}
+    values = (values * spread(factors)).flatten(1, 2)
+    if format == "nvfp4":
+        stored["_global_scale"] = (integers(2, 9, held, parts) / 4).squeeze(1)
+        row = torch.arange(parts * rows)
+        part = row % parts if experts.options.interleaved else row // rows
+        values = values * stored["_global_scale"].view(held, parts, 1)[:, part]
+    return {"": codes.flatten(1, 2), **stored}, values
 
 
 def is_trainable(name, tensors):

@@ -190,6 +190,24 @@ def test_quantised_experts_are_frozen_and_never_cast(device):
     assert torch.equal(moe(x), make_layer(weights)(x))
 
 
+@pytest.mark.parametrize("name", ["int4 with zero points", "nvfp4", "int8 in words"])
+def test_all_of_a_formats_tensors_are_kept_frozen_and_copied(name):
+    x, tensors, _ = make(CASES[name])
+    stored = {name: t for name, t in tensors.items() if not name.startswith(("shared", "router"))}
+    experts = moefuse.Experts(**stored, format=CASES[name].experts.options.format)
+    layer = moefuse.Layer(tensors["router_weight"], ROUTING, experts)
+    moe = MoE(layer)
+    assert moe.state_dict().keys() == {"router_weight", *stored}
+    trained = {name for name, parameter in moe.named_parameters() if parameter.requires_grad}
+    assert trained == {"router_weight"} | {name for name in stored if name.endswith("_bias")}
+    copies = pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), copy.deepcopy(moe).float()
+    exported = torch.export.export(moe, (x,)).module()
+    for call in (moe, exported, *copies):
+        assert torch.equal(call(x), layer(x))
+    cast = moe.half().state_dict()
+    assert all(cast[name].dtype == stored[name].dtype for name in stored.keys() - trained)
+
+
 def test_autocast_changes_nothing_on_the_cpu(moe):
     with torch.autocast("cpu"):
         assert torch.equal(moe(X), expected())

@@ -12,7 +12,9 @@ from moefuse._spec import Activation, Routing
 
 # The tensors go by the names of the arguments of `Experts`, of `Layer`, and of their calls.
 PROJECTIONS = ("gate_up", "up", "down")
-OF_EXPERTS = tuple(name + part for name in PROJECTIONS for part in ("", "_scale", "_bias"))
+# The axes of each of a projection's tensors. Gate and up may add one to their global scales.
+_AXES = {"": 3, "_scale": 3, "_bias": 2, "_zero_point": 3, "_global_scale": 1}
+OF_EXPERTS = {name + part: axes for name in PROJECTIONS for part, axes in _AXES.items()}
 OF_ROUTER = ("router_weight", "selection_bias", "logit_bias", "expert_scale", "expert_table")
 OF_CALL = ("logits", "router_input", "token_ids", "bias_rows", "replay", "skip", "ids", "weights")
 SHARED = "shared."
@@ -97,9 +99,9 @@ def as_stacks(
     A lone expert may lack its first axis, as the weights of `torch.nn.Linear` do.
     """
     stacks = {}
-    for name in OF_EXPERTS:
+    for name, axes in OF_EXPERTS.items():
         tensor = tensors.get(prefix + name)
         if tensor is not None:
-            tensor = tensor[(None,) * ((2 if name.endswith("_bias") else 3) - tensor.dim())]
+            tensor = tensor[(None,) * (axes - tensor.dim())]
             stacks[name] = tensor.mT if options.transposed and name in PROJECTIONS else tensor
     return stacks
