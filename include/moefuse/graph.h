@@ -47,6 +47,10 @@ enum class Op : std::uint8_t {
   kMatVec,      ///< (matrices [S, N, K], vectors [S, K, 1])
   kMatMulId,    ///< (weights [E, N, K], x [T, 1 or k, K], ids [T, k]), then FP8's block scales
   kAddId,       ///< (a [T, k, N], biases [E, N], ids [T, k])
+  kGeGlu,       ///< (gate, up): `gelu(gate) * up`, with the exact GELU
+  kGeGluTanh,   ///< (gate, up): the same with GELU's tanh approximation
+  kRelu,        ///< (a)
+  kSquare,      ///< (a)
 };
 
 /// One value of the host's graph. A graph is its nodes in the order in which they would run.

@@ -1,6 +1,7 @@
 // activation = [clamp] swish(gate) * ([clamp] up [+ constant]), where the gate's clamp may come
 //              before the swish or after it
 // swish      = silu(g) | g * sigmoid([alpha *] g) | the gate of a SwiGLU op
+// Between the experts' projections, it may also be a GeGLU op or square(relu(up)).
 
 #include "graph/grammar.h"
 
@@ -92,6 +93,22 @@ std::optional<Activated> parse_activation(Match& match, int last, Extent extent)
                 Rule::kConstant, last, "one limit: above the gate, and on both sides of up");
   if (gate.upper != kInfinity) activation.clamp = gate.upper;
   return ends;
+}
+
+std::optional<Activated> parse_expert_activation(Match& match, int last) {
+  ActivationKind& kind = match.group.activation.kind;
+  if (match.is(last, Op::kGeGlu) || match.is(last, Op::kGeGluTanh)) {
+    kind = match.is(last, Op::kGeGlu) ? ActivationKind::kGeGlu : ActivationKind::kGeGluTanh;
+    match.keep(last);
+    return Activated{match.edge(last, 0), match.edge(last, 1)};
+  }
+  if (match.is(last, Op::kSquare) && match.is(match.input(last, 0), Op::kRelu)) {
+    kind = ActivationKind::kRelu2;
+    match.keep(last);
+    const int up_edge = match.keep(match.input(last, 0)).inputs[0];
+    return Activated{up_edge, up_edge};
+  }
+  return parse_activation(match, last, Extent::kLongest);
 }
 
 namespace {

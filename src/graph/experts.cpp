@@ -1,4 +1,5 @@
-// experts    = (two projections | one projection and two slices) activation projection reduce
+// experts    = (two projections | one projection and two slices | one projection, if there is no
+//              gate) activation projection reduce
 // projection = a product with each slot's expert [+ that expert's bias]
 // layer      = linear [+ logit bias] routing experts
 #include "graph/grammar.h"
@@ -126,16 +127,17 @@ std::optional<ExpertsEnds> parse_experts(Match& match, int last) {
       parse_projection(match, match.origin(sum->values_edge), kDown);
   if (!down) return std::nullopt;
   const std::optional<Activated> halves =
-      parse_activation(match, match.input(down->product, 1), Extent::kLongest);
+      parse_expert_activation(match, match.input(down->product, 1));
   if (!halves) return std::nullopt;
 
   const int gate_end = match.origin(halves->gate_edge);
   const int up_end = match.origin(halves->up_edge);
-  const bool is_merged = match.is(gate_end, Op::kSlice) && match.is(up_end, Op::kSlice);
-  const std::optional<Projection> gate =
-      is_merged ? parse_projection(match, match.input(gate_end, 0), kGateUp)
-                : parse_projection(match, gate_end, kGate);
-  const std::optional<Projection> up = is_merged ? gate : parse_projection(match, up_end, kUp);
+  const bool has_gate = match.group.activation.has_gate();
+  const bool is_merged = has_gate && match.is(gate_end, Op::kSlice) && match.is(up_end, Op::kSlice);
+  const bool is_apart = has_gate && !is_merged;
+  const std::optional<Projection> gate = parse_projection(
+      match, is_merged ? match.input(gate_end, 0) : gate_end, is_apart ? kGate : kGateUp);
+  const std::optional<Projection> up = is_apart ? parse_projection(match, up_end, kUp) : gate;
   if (!gate || !up) return std::nullopt;
   const std::int64_t inner = down->depth;
   if (is_merged) {
@@ -147,7 +149,7 @@ std::optional<ExpertsEnds> parse_experts(Match& match, int last) {
                   Rule::kConstant, gate_end, "the gate in the first half, and up in the second");
   }
   const int x = parse_tokens(match, *gate, *sum);
-  match.require(is_merged || parse_tokens(match, *up, *sum) == x, Rule::kEdge, up->product,
+  match.require(!is_apart || parse_tokens(match, *up, *sum) == x, Rule::kEdge, up->product,
                 "the input of the gate projection");
   for (const Projection& first : {*gate, *up}) {
     match.require(first.ids == down->ids, Rule::kEdge, first.product,

@@ -10,12 +10,13 @@ namespace moefuse::graph {
 namespace {
 
 // In the order of `Op`.
-constexpr std::array<std::string_view, 28> kNames = {
-    "input",    "other",   "reshape",     "slice",  "expand",  "copy",       "fill",
-    "add",      "mul",     "div",         "affine", "clamp",   "sigmoid",    "silu",
-    "softplus", "sqrt",    "softmax",     "swiglu", "sum",     "top_k",      "gather",
-    "scatter",  "is_zero", "masked_fill", "linear", "mat_vec", "mat_mul_id", "add_id"};
-static_assert(kNames.size() == static_cast<std::size_t>(Op::kAddId) + 1);
+constexpr std::array<std::string_view, 32> kNames = {
+    "input",    "other",      "reshape",     "slice",  "expand",  "copy",       "fill",
+    "add",      "mul",        "div",         "affine", "clamp",   "sigmoid",    "silu",
+    "softplus", "sqrt",       "softmax",     "swiglu", "sum",     "top_k",      "gather",
+    "scatter",  "is_zero",    "masked_fill", "linear", "mat_vec", "mat_mul_id", "add_id",
+    "geglu",    "geglu_tanh", "relu",        "square"};
+static_assert(kNames.size() == static_cast<std::size_t>(Op::kSquare) + 1);
 
 }  // namespace
 

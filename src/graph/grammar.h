@@ -14,6 +14,7 @@ struct Routed {
   int logits_edge;
 };
 
+// Without a gate, both are the edge of up.
 struct Activated {
   int gate_edge;
   int up_edge;
@@ -32,6 +33,8 @@ enum class Extent : std::uint8_t { kLongest, kBare };
 
 std::optional<Routed> parse_routing(Match& match, int last);
 std::optional<Activated> parse_activation(Match& match, int last, Extent extent);
+// Also the kinds that run only inside the experts.
+std::optional<Activated> parse_expert_activation(Match& match, int last);
 std::optional<Reduced> parse_reduce(Match& match, int last);
 
 // Each says whether `last` ends the pattern, legal or not, and binds the operands.

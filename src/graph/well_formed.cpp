@@ -28,6 +28,8 @@ std::pair<int, int> arity(Op op) {
     case Op::kMul:
     case Op::kDiv:
     case Op::kSwiGlu:
+    case Op::kGeGlu:
+    case Op::kGeGluTanh:
     case Op::kGather:
     case Op::kMaskedFill:
     case Op::kMatVec:

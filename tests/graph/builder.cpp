@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -78,6 +79,15 @@ double apply(const Node& node, double a, double b) {
       a = std::min<double>(a, node.upper);
       return a * sigmoid(node.factor * a) *
              (std::clamp<double>(b, -node.upper, node.upper) + node.offset);
+    case Op::kGeGlu:
+      return a * (1 + std::erf(a / std::numbers::sqrt2)) / 2 * b;
+    case Op::kGeGluTanh:
+      return a * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (a + 0.044715 * a * a * a))) / 2 *
+             b;
+    case Op::kRelu:
+      return std::max(a, 0.0);
+    case Op::kSquare:
+      return a * a;
     case Op::kIsZero:
       return a == 0 ? 1 : 0;
     case Op::kMaskedFill:

@@ -182,6 +182,11 @@ ChoiceNodes add_routing(Builder& graph, int logits, const RouterChain& chain) {
 }
 
 int add_activation(Builder& graph, int gate, int up, const Activation& activation, Style style) {
+  if (activation.kind == ActivationKind::kGeGlu) return graph.map({Op::kGeGlu, {gate, up}});
+  if (activation.kind == ActivationKind::kGeGluTanh) return graph.map({Op::kGeGluTanh, {gate, up}});
+  if (activation.kind == ActivationKind::kRelu2) {
+    return graph.map({Op::kSquare, {graph.map({.op = Op::kRelu, .inputs = {up}, .name = "relu"})}});
+  }
   const float limit = activation.clamp.value_or(kInfinity);
   const auto clamp = [&](int node, float lower) {
     if (!activation.clamp) return node;
@@ -238,10 +243,16 @@ int add_experts(Builder& graph, int x, ChoiceNodes choice, const ExpertsSpec& sp
   const Matrices first = {spec.gate_up, spec.gate_up_scale, spec.gate_up_bias};
   const std::int64_t inner = spec.expert_width();
   x = graph.reshape(x, {graph.shape(x)[0], 1, spec.hidden_width()});
+  const bool has_gate = spec.activation.has_gate();
+  is_merged &= has_gate;
   int gate = add_projection(graph, x, choice.ids, is_merged ? first : first.half(0), style);
-  const int up = is_merged ? graph.slice(gate, -1, inner, inner)
-                           : add_projection(graph, x, choice.ids, first.half(1), style);
-  if (is_merged) gate = graph.slice(gate, -1, 0, inner);
+  int up = gate;
+  if (is_merged) {
+    up = graph.slice(gate, -1, inner, inner);
+    gate = graph.slice(gate, -1, 0, inner);
+  } else if (has_gate) {
+    up = add_projection(graph, x, choice.ids, first.half(1), style);
+  }
   const int hidden = add_activation(graph, gate, up, spec.activation, style);
   const int values = add_projection(graph, hidden, choice.ids,
                                     {spec.down, spec.down_scale, spec.down_bias}, style);

@@ -125,6 +125,7 @@ void check_experts_and_layer(const LayerSpec& spec, Style style, bool is_merged,
   const int out = add_layer(layer, layer.input(x), spec, style, is_merged);
   const Plan whole = make_plan(layer.nodes);
   ASSERT_NO_FATAL_FAILURE(expect_one_whole_group(layer, whole, "layer"));
+  EXPECT_TRUE(whole.groups[0].activation == spec.experts.activation);
   expect_the_unfused_result(layer, whole, {out});
 
   Builder experts;
@@ -138,23 +139,40 @@ void check_experts_and_layer(const LayerSpec& spec, Style style, bool is_merged,
 }
 
 TEST(Grammar, EveryFormOfTheExpertsGivesTheUnfusedResultAloneAndInALayer) {
+  std::vector<Activation> activations = kActivations;
+  for (const char* name : {"geglu", "geglu_tanh", "relu2"}) {
+    activations.push_back(Activation::named(name));
+  }
   for (const Style style : kStyles) {
     for (const bool is_merged : {false, true}) {
-      for (const Activation& activation : kActivations) {
+      for (const Activation& activation : activations) {
         for (const bool has_biases : {false, true}) {
           for (const auto& [k, tokens] : {std::pair{1, 3}, {3, 0}, {3, 1}, {3, 3}}) {
             SCOPED_TRACE(testing::Message() << "merged " << is_merged << ", biases " << has_biases
                                             << ", k " << k << ", T " << tokens);
             LayerRecipe recipe = kSmallLayer;
             recipe.routing.top_k = k;
-            recipe.activation = activation;
             if (has_biases) recipe.biases = DType::kF32;
-            check_experts_and_layer(random_layer(recipe, DType::kF32), style, is_merged, tokens);
+            LayerSpec spec = random_layer(recipe, DType::kF32);
+            spec.experts.activation = activation;
+            check_experts_and_layer(spec, style, is_merged, tokens);
           }
         }
       }
     }
   }
+}
+
+TEST(Grammar, TheSquareOfAnotherFunctionIsNoActivation) {
+  LayerRecipe recipe = kSmallLayer;
+  recipe.activation = Activation::named("relu2");
+  Builder graph;
+  const int x = graph.input(random_input(3, 64, DType::kF32));
+  const int out = add_layer(graph, x, random_layer(recipe, DType::kF32), Style::kGgml);
+  graph["relu"].op = Op::kSilu;
+  const Plan plan = make_plan(graph.nodes);
+  EXPECT_EQ(patterns_of(plan), "routing reduce");
+  expect_the_unfused_result(graph, plan, {out});
 }
 
 TEST(Grammar, Fp8WeightsBringTheirScales) {

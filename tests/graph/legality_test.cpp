@@ -244,13 +244,16 @@ TEST(Planner, WithoutAddressesRoutingRunsBeforeAnEarlyReaderOfItsIds) {
   EXPECT_EQ(plan.groups[0].position, graph.find("ids"));
 }
 
-TEST(Planner, WhatTheGpuCannotRunFallsApartIntoSmallerGroups) {
-  Builder graph = layer();
+// With the library's own question, less whether this machine has a GPU.
+Plan plan_for_a_gpu(Builder graph) {
   for (Node& node : graph.nodes) node.value.device = Device::cuda();
-  // The library's own question, less whether this machine has a GPU.
-  const Plan plan = make_plan(graph.nodes, {.why_unsupported = [](const graph::Group& group) {
-                                return graph::why_unsupported(group, false);
-                              }});
+  return make_plan(graph.nodes, {.why_unsupported = [](const graph::Group& group) {
+                     return graph::why_unsupported(group, false);
+                   }});
+}
+
+TEST(Planner, WhatTheGpuCannotRunFallsApartIntoSmallerGroups) {
+  const Plan plan = plan_for_a_gpu(layer());
   EXPECT_EQ(patterns_of(plan), "routing activation reduce");
   ASSERT_EQ(plan.declined.size(), 2U);
   for (const graph::NearMiss& miss : plan.declined) {
@@ -260,13 +263,19 @@ TEST(Planner, WhatTheGpuCannotRunFallsApartIntoSmallerGroups) {
   }
 }
 
-TEST(Planner, GateAndUpMayLieApartOnTheCpu) {
+TEST(Planner, GateAndUpMayLieApart) {
   Builder graph = split_layer();
   const int gate = graph.find("scale") + 2;
   graph.nodes[gate].value = random_normal(DType::kF32, graph.shape(gate), 1, 0.1);
   const Plan plan = make_plan(graph.nodes);
   ASSERT_EQ(patterns_of(plan), "layer");
   expect_the_unfused_result(graph, plan, {graph.find("out")});
+
+  for (Node& node : graph.nodes) {
+    const bool is_bias = node.op == Op::kInput && node.value.shape.rank() == 1;
+    if (node.value.dtype == DType::kF32 && !is_bias) node.value.dtype = DType::kBF16;
+  }
+  EXPECT_EQ(patterns_of(plan_for_a_gpu(graph)), "layer");
 }
 
 TEST(Planner, AnUnknownOpIsNotFused) {
