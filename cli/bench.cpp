@@ -10,6 +10,7 @@
 #include "cli/limits.h"
 #include "cli/progress.h"
 #include "cli/stopwatch.h"
+#include "cuda/launch/backend.h"
 #include "cuda/runtime/device.h"
 #include "presets/random.h"
 
@@ -202,7 +203,7 @@ void bench(const Model& model, const Placement& placement, const BenchOptions& o
   if (!options.json) print_heading(model, placement);
   const std::optional<Limits> limits =
       placement.on_gpu()
-          ? gpu_limits(device.index, has_fp8_activations(model.shapes().experts, device))
+          ? gpu_limits(device.index, cuda::has_fp8_activations(model.shapes().experts, device))
           : measure_cpu_limits();
   const Layer layer(model.load(device));
   if (!options.json) print_table_heading(limits);

@@ -14,6 +14,7 @@
 #include "cli/same_bits.h"
 #include "core/fail.h"
 #include "core/threads.h"
+#include "cuda/launch/backend.h"
 #include "presets/random.h"
 #include "reference/compare.h"
 
@@ -79,8 +80,8 @@ void check_accuracy(const LayerSpec& host_spec, const Layer& layer, const Tensor
 
   std::optional<Progress> progress("evaluating in float64");
   std::optional<reference::Values> quantised;
-  if (has_fp8_activations(host_spec.experts, layer.device()) ||
-      (host_spec.shared && has_fp8_activations(*host_spec.shared, layer.device()))) {
+  if (cuda::has_fp8_activations(host_spec.experts, layer.device()) ||
+      (host_spec.shared && cuda::has_fp8_activations(*host_spec.shared, layer.device()))) {
     quantised = reference::layer(host_spec, input, ids, Activations::kFp8, router_input);
   }
   const reference::Verdict verdict = reference::judge(

@@ -34,6 +34,7 @@ void run(const Model& model, const Placement& placement, const RunOptions& optio
 void check(const Model& model, const Placement& placement, const CheckOptions& options);
 void bench(const Model& model, const Placement& placement, const BenchOptions& options);
 void explain(const Model& model, const Placement& placement);
-void warm(const Model& model, const std::string& input_dtype);
+void warm(const Model& model, const std::string& input_dtype,
+          const std::optional<std::string>& architecture);
 
 }  // namespace moefuse::cli

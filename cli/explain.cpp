@@ -159,29 +159,36 @@ void explain_formats(const LayerSpec& spec, Device device) {
   print_tensor("", "shared_gate", spec.shared_gate);
   print_blocks("", spec.experts);
   if (spec.shared) print_blocks("shared.", *spec.shared);
-  if (has_fp8_activations(spec.experts, device)) {
+  if (cuda::has_fp8_activations(spec.experts, device)) {
     fmt::print("  Here x and h are rounded to FP8, with a scale for each {} values of a token.\n",
                kScaleBlock);
   } else {
     fmt::print("  Here x and h are not quantised.\n");
   }
-  if (spec.shared &&
-      has_fp8_activations(*spec.shared, device) != has_fp8_activations(spec.experts, device)) {
-    fmt::print("  For the shared expert they are {}.\n",
-               has_fp8_activations(*spec.shared, device) ? "rounded to FP8" : "not quantised");
+  if (spec.shared && cuda::has_fp8_activations(*spec.shared, device) !=
+                         cuda::has_fp8_activations(spec.experts, device)) {
+    fmt::print(
+        "  For the shared expert they are {}.\n",
+        cuda::has_fp8_activations(*spec.shared, device) ? "rounded to FP8" : "not quantised");
   }
 }
 
-void explain_kernels(const LayerSpec& spec) {
+void explain_kernels(const LayerSpec& spec, Device device) {
   fmt::print("\nKernels\n  CPU: vectorised for {}\n", cpu::instruction_set());
   if (const auto objection = cuda::why_unsupported(spec)) {
-    fmt::print("  Hopper GPU: none ({})\n", *objection);
+    fmt::print("  GPU: none ({})\n", *objection);
     return;
   }
-  fmt::print("  Hopper GPU, for bfloat16 hidden states:\n");
-  for (const cuda::Program& program : cuda::programs(spec, DType::kBF16)) {
-    fmt::print("    {}: {}\n", program.name, program.purpose);
-  }
+  const auto list = [&](const cuda::Target& target, const std::string& title) {
+    fmt::print("  {}, for bfloat16 hidden states:\n", target.is_hopper() ? "Hopper GPU" : title);
+    for (const cuda::Program& program : cuda::programs(spec, DType::kBF16, target)) {
+      fmt::print("    {}: {}\n", program.name, program.purpose);
+    }
+  };
+  const std::optional<cuda::Target> chosen =
+      device.kind == DeviceKind::kCuda ? cuda::target_of(device.index) : cuda::forced_target();
+  list(chosen.value_or(cuda::kHopper), chosen ? chosen->name() + " GPU" : "");
+  if (!chosen) list(cuda::target_named("sm_80", ""), "Other GPUs from Ampere on");
 }
 
 }  // namespace
@@ -194,7 +201,7 @@ void explain(const Model& model, const Placement& placement) {
   if (spec.shared) explain_experts("The shared expert", *spec.shared);
   explain_output(spec);
   explain_formats(spec, placement.device);
-  explain_kernels(spec);
+  explain_kernels(spec, placement.device);
 }
 
 }  // namespace moefuse::cli

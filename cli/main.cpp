@@ -25,6 +25,7 @@ struct Arguments {
   std::optional<int> layer;
   std::string device = "auto";
   std::string dtype = "bfloat16";
+  std::optional<std::string> architecture;
   RunOptions run;
   CheckOptions check;
   BenchOptions bench;
@@ -64,7 +65,7 @@ CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, con
 void add_device(CLI::App* command, Arguments& arguments) {
   command
       ->add_option("--device", arguments.device,
-                   "auto, cpu, cuda or cuda:N (default: auto, which is a Hopper GPU\n"
+                   "auto, cpu, cuda or cuda:N (default: auto, which is an NVIDIA GPU\n"
                    "that can run the layer, or else the CPU)")
       ->type_name("NAME");
 }
@@ -130,16 +131,22 @@ void add_explain(CLI::App& app, Arguments& arguments) {
 }
 
 void add_warm(CLI::App& app, Arguments& arguments) {
-  add_command(app, arguments, "warm",
-              "Compile the layer's GPU kernels into the cache (needs NVRTC, but no GPU)")
+  CLI::App* const command =
+      add_command(app, arguments, "warm",
+                  "Compile the layer's GPU kernels into the cache (needs NVRTC, but no GPU)");
+  command
       ->add_option("--dtype", arguments.dtype,
                    "Of the hidden states: bfloat16, float16 or float32 (default: bfloat16)")
+      ->type_name("NAME");
+  command
+      ->add_option("--arch", arguments.architecture,
+                   "Such as sm_86 (default: that of GPU 0, or else sm_90)")
       ->type_name("NAME");
 }
 
 void dispatch(const std::string& command, const Arguments& arguments) {
   const Model model(arguments.model, arguments.layer);
-  if (command == "warm") return warm(model, arguments.dtype);
+  if (command == "warm") return warm(model, arguments.dtype, arguments.architecture);
   const Placement placement = place(model.shapes(), arguments.device);
   if (command == "run") return run(model, placement, arguments.run);
   if (command == "check") return check(model, placement, arguments.check);
@@ -154,6 +161,8 @@ void parse_and_run(int argc, char** argv) {
   app.footer(
       "Environment:\n"
       "  MOEFUSE_CACHE_DIR           Where compiled kernels are kept (default: ~/.cache/moefuse)\n"
+      "  MOEFUSE_ARCH                Such as sm_86: runs that GPU's kernel on a newer one\n"
+      "  MOEFUSE_MULTIPROCESSORS     The most that a kernel uses (default: all)\n"
       "  MOEFUSE_SWAP_AB             0 or 1 forces one tile orientation on the GPU\n"
       "  OMP_NUM_THREADS             Threads on the CPU (default: one for each core)");
   Arguments arguments;

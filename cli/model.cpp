@@ -65,7 +65,10 @@ Placement place(const LayerSpec& shapes, std::string_view device_name) {
     if (automatic) return on_cpu(std::move(objection));
     fail("--device {}: {}", device_name, *objection);
   }
-  return {.device = device, .description = cuda::device_info(device.index).name};
+  const cuda::Target target = cuda::target_of(device.index);
+  const std::string& name = cuda::device_info(device.index).name;
+  return {.device = device,
+          .description = target.is_borrowed ? name + ", as " + target.name() : name};
 }
 
 void print_heading(const Model& model, const Placement& placement) {
@@ -76,10 +79,6 @@ void print_heading(const Model& model, const Placement& placement) {
              spec.shared ? " and a shared one" : "", to_string(spec.experts.gate_up.dtype));
   fmt::print("device  {} ({})\n", to_string(placement.device), placement.description);
   if (placement.why_not_gpu) fmt::print("        not on a GPU: {}\n", *placement.why_not_gpu);
-}
-
-bool has_fp8_activations(const ExpertsSpec& experts, Device device) {
-  return device.kind == DeviceKind::kCuda && Bank(experts).takes_fp8_activations();
 }
 
 }  // namespace moefuse::cli

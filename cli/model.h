@@ -46,7 +46,4 @@ Placement place(const LayerSpec& shapes, std::string_view device_name);
 // The lines that start a report.
 void print_heading(const Model& model, const Placement& placement);
 
-// Whether the back end rounds these experts' activations to 8 bits.
-bool has_fp8_activations(const ExpertsSpec& experts, Device device);
-
 }  // namespace moefuse::cli

@@ -77,7 +77,7 @@ struct CollectiveLayer::Parts {
   std::shared_ptr<const detail::RouterRunner> router = router_for(shard);
   Runner experts = runner_for(for_single_slots(shard.experts), device());
   Runner shared = shard.shared ? runner_for(*shard.shared, device()) : nullptr;
-  bool sends_fp8 = is_on_gpu() && Bank(shard.experts).takes_fp8_activations();
+  bool sends_fp8 = cuda::has_fp8_activations(shard.experts, device());
   std::int32_t number = 0;
 };
 
@@ -333,7 +333,9 @@ CollectiveLayer::CollectiveLayer(LayerSpec shard, std::shared_ptr<Collectives> c
   const auto parts = std::make_shared<Parts>(Parts{std::move(shard), std::move(collectives)});
   parts_ = parts;
   warm(DType::kBF16);
-  parts->number = distributed::agree(spec(), "collectives", *parts_->collectives, stream);
+  parts->number =
+      distributed::agree(spec(), parts->sends_fp8 ? "collectives, FP8 tokens" : "collectives",
+                         *parts_->collectives, stream);
 }
 
 void CollectiveLayer::operator()(const Tensor& x, const Tensor& out, Stream stream,

@@ -39,7 +39,12 @@ int gpu_of(std::string_view name, const Tensor& tensor) {
     fail("{}: expected a tensor on a GPU for the fast path, got one on {}", name,
          to_string(tensor.device));
   }
-  cuda::target_of(tensor.device.index);
+  if (const cuda::Target target = cuda::target_of(tensor.device.index); !target.is_hopper()) {
+    fail(
+        "{}: expected a tensor on a Hopper GPU for the fast path, got one on an {}; leave out "
+        "max_tokens for the general path",
+        name, target.name());
+  }
   return tensor.device.index;
 }
 

@@ -8,6 +8,7 @@
 #include "numerics/instruction_sets.h"
 #include "reference/compare.h"
 #include "support/backends.h"
+#include "support/gpu.h"
 #include "support/specs.h"
 #include "support/tensors.h"
 
@@ -55,10 +56,13 @@ Change quantised(DType format, DType scale_type, int rows, int columns) {
   };
 }
 
-// After `quantised`.
+// After `quantised`. Most are near the middle, as in real files: blocks with a large mean make sums
+// that cancel, which BF16 activations cannot follow.
 void add_zero_points(ExpertsSpec& spec) {
-  spec.gate_up_zero_point = random_bytes(kU8, spec.gate_up_scale.value().shape, 0, 17);
-  spec.down_zero_point = random_bytes(kU8, spec.down_scale.value().shape, 0, 17);
+  spec.gate_up_zero_point = random_bytes(kU8, spec.gate_up_scale.value().shape, 5, 6);
+  spec.down_zero_point = random_bytes(kU8, spec.down_scale.value().shape, 5, 6);
+  fill(element(*spec.gate_up_zero_point, {0, 1}), 0);
+  fill(element(*spec.down_zero_point, {0, 2}), 16);
 }
 
 // Gate and up get unlike global scales, and the others have both signs and are subnormal too.
@@ -292,6 +296,26 @@ TEST_P(GpuOptionsTest, MatchFloat64WithTheSameBitsInEveryTile) {
     copy(x.slice(0, 0, 1), x.slice(0, token, token + 1));
   }
   EXPECT_TRUE(same_bits(run(layer, x).slice(0, 0, kDistinct), out.slice(0, 0, kDistinct)));
+}
+
+using BothKernelsTest = TableTest<Options>;
+MOEFUSE_TEST_TABLE(BothKernelsTest, options(), {gpu_backends().front()});
+
+TEST_P(BothKernelsTest, GiveTheSameBitsWithBf16Activations) {
+  if (const auto reason = why_skip_hopper()) GTEST_SKIP() << *reason;
+  LayerSpec spec = row().layer();
+  change_both(spec, {keep_16_bits});
+  const Tensor x = random_input(150, kHidden, kF32);
+  const Tensor expected = run(backend().load(spec), x);
+  for (const char* architecture : {"sm_80", "sm_89"}) {
+    setenv("MOEFUSE_ARCH", architecture, 1);
+    const Layer layer = backend().load(spec);
+    unsetenv("MOEFUSE_ARCH");
+    for (const std::int64_t tokens : {1, 30, 100, 150}) {
+      EXPECT_TRUE(same_bits(run(layer, x.slice(0, 0, tokens)), expected.slice(0, 0, tokens)))
+          << architecture << " at " << tokens;
+    }
+  }
 }
 
 using GpuSplitTest = BackendTest;

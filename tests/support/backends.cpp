@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "core/parts.h"
+#include "cuda/launch/backend.h"
 #include "reference/compare.h"
 #include "support/gpu.h"
 #include "support/tensors.h"
@@ -88,7 +88,7 @@ Choice Backend::route(const Tensor& logits, const Routing& routing,
 
 testing::AssertionResult Backend::is_accurate(const Tensor& out, const ExpertsSpec& spec,
                                               const Tensor& x, const Choice& choice) const {
-  return judge(out, is_gpu() && Bank(spec).takes_fp8_activations(),
+  return judge(out, cuda::has_fp8_activations(spec, device),
                [&](reference::Activations activations) {
                  return reference::experts(spec, values_of(x), ids_of(choice.ids),
                                            values_of(choice.weights), activations);
@@ -97,9 +97,9 @@ testing::AssertionResult Backend::is_accurate(const Tensor& out, const ExpertsSp
 
 testing::AssertionResult Backend::is_accurate(const Tensor& out, const LayerSpec& spec,
                                               const Tensor& x, const reference::Ids& ids) const {
-  const bool in_fp8 = Bank(spec.experts).takes_fp8_activations() ||
-                      (spec.shared && Bank(*spec.shared).takes_fp8_activations());
-  return judge(out, is_gpu() && in_fp8, [&](reference::Activations activations) {
+  const bool in_fp8 = cuda::has_fp8_activations(spec.experts, device) ||
+                      (spec.shared && cuda::has_fp8_activations(*spec.shared, device));
+  return judge(out, in_fp8, [&](reference::Activations activations) {
     return reference::layer(spec, values_of(x), ids, activations);
   });
 }

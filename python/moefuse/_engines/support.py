@@ -5,7 +5,7 @@ import torch
 from moefuse._engines import Declined
 from moefuse._engines.weights import Recipe
 
-_HOPPER = (9, 0)
+_AMPERE = (8, 0)
 _MAX_EXPERTS = 1024
 _MAX_TOP_K = 32
 _HIDDEN_MULTIPLE = 32
@@ -17,7 +17,7 @@ def require_support(
     """Raises `Declined` for what docs/limits.md rules out. A GPU is PyTorch's current one."""
     if device_type == "cuda" and torch.version.hip is None:
         major, minor = torch.cuda.get_device_capability()
-        if (major, minor) != _HOPPER:
+        if (major, minor) < _AMPERE:
             raise Declined(f"a GPU of compute capability {major}.{minor}")
         if recipe.format == "fp32":
             raise Declined("float32 weights on a GPU")

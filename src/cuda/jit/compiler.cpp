@@ -22,8 +22,7 @@ std::vector<Binary> Compiler::compile(std::span<const Program> programs,
 
 Compiler::Slot& Compiler::slot_for(const Program& program, const std::filesystem::path& folder) {
   const std::scoped_lock lock(slots_mutex_);
-  return slots_[{folder.string(), program.name,
-                 std::string(program.architecture) + program.source}];
+  return slots_[{folder.string(), program.name, program.architecture + program.source}];
 }
 
 std::string Compiler::key_of(const Program& program) const {

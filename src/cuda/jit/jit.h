@@ -16,7 +16,8 @@ struct Program {
   std::string purpose;
   // Compile-time parameters, then an #include of embedded headers, named as they are under src/.
   std::string source;
-  std::string_view architecture = "sm_90a";
+  // One that starts with "compute" gives PTX in place of a cubin.
+  std::string architecture = "sm_90a";
 };
 
 struct Binary {

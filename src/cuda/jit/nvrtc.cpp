@@ -154,9 +154,11 @@ Binary Nvrtc::build(const Program& program, std::span<const Header> headers) con
                       program.name, status, binary.log);
   }
   std::size_t size = 0;
-  functions.get_cubin_size(handle, &size);
+  const bool is_ptx = program.architecture.starts_with("compute");
+  is_ptx ? functions.get_ptx_size(handle, &size) : functions.get_cubin_size(handle, &size);
   binary.cubin.resize(size);
-  functions.get_cubin(handle, binary.cubin.data());
+  char* const image = binary.cubin.data();
+  is_ptx ? functions.get_ptx(handle, image) : functions.get_cubin(handle, image);
   return binary;
 }
 

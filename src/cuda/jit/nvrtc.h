@@ -34,6 +34,8 @@ struct Functions {
   Function<"nvrtcCompileProgram", Handle, int, const char* const*> compile_program{library};
   Function<"nvrtcGetProgramLogSize", Handle, std::size_t*> get_log_size{library};
   Function<"nvrtcGetProgramLog", Handle, char*> get_log{library};
+  Function<"nvrtcGetPTXSize", Handle, std::size_t*> get_ptx_size{library};
+  Function<"nvrtcGetPTX", Handle, char*> get_ptx{library};
   Function<"nvrtcGetCUBINSize", Handle, std::size_t*> get_cubin_size{library};
   Function<"nvrtcGetCUBIN", Handle, char*> get_cubin{library};
 };

@@ -18,10 +18,17 @@ std::uint8_t shift_for(std::int64_t side, std::int64_t blocks) {
 }
 
 // `boxed` are the weights that a tile loads: the projection's own, or gate's and up's together.
-MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, RowForm form) {
+MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, RowForm form,
+                             bool in_boxes) {
   MatrixWeights matrix{};
-  matrix.map = is_transposed(boxed) ? box_map(boxed.transposed(), kColumnBoxSide)
-                                    : box_map(projection.weights, kHalfRows, form);
+  const Tensor stored = is_transposed(boxed) ? boxed.transposed() : projection.weights;
+  if (in_boxes) {
+    matrix.map = box_map(stored, is_transposed(boxed) ? kColumnBoxSide : kHalfRows, form);
+  } else {
+    const std::int64_t bytes = size_of(stored.dtype);
+    matrix.bytes = {static_cast<const char*>(stored.data), stored.strides[0] * bytes,
+                    stored.strides[1] * bytes};
+  }
   if (const std::optional<Tensor>& scales = projection.scales) {
     matrix.scales = scales->data;
     matrix.scale_expert_stride = scales->strides[0];
@@ -78,12 +85,12 @@ TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form) {
       make_tensor_map(tensor.device.index, tensor.data, sizes, strides, box, fetch));
 }
 
-BankWeights bank_weights(const Bank& bank) {
+BankWeights bank_weights(const Bank& bank, bool in_boxes) {
   const RowForm form = row_form(bank);
   // A box cannot skip elements of its first axis, so the kernel parts alternating columns itself.
-  return {{matrix_weights(bank.gate, bank.interleaved.value_or(bank.gate).weights, form),
-           matrix_weights(bank.up, bank.interleaved.value_or(bank.up).weights, form),
-           matrix_weights(bank.down, bank.down.weights, form)}};
+  return {{matrix_weights(bank.gate, bank.interleaved.value_or(bank.gate).weights, form, in_boxes),
+           matrix_weights(bank.up, bank.interleaved.value_or(bank.up).weights, form, in_boxes),
+           matrix_weights(bank.down, bank.down.weights, form, in_boxes)}};
 }
 
 }  // namespace moefuse::cuda

@@ -19,6 +19,6 @@ bool has_aligned_rows(const Tensor& tensor, int bytes = 16);
 // takes.
 TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form = RowForm::kBf16);
 
-BankWeights bank_weights(const Bank& bank);
+BankWeights bank_weights(const Bank& bank, bool in_boxes);
 
 }  // namespace moefuse::cuda

@@ -16,7 +16,7 @@ namespace {
 class Runner final : public detail::Runner {
  public:
   Runner(LayerParts parts, int device, const Target& target)
-      : constants_(constant_params(parts)),
+      : constants_(constant_params(parts, target)),
         parts_(std::move(parts)),
         device_(device),
         target_(target) {}
@@ -98,12 +98,18 @@ class Runner final : public detail::Runner {
 }  // namespace
 
 std::unique_ptr<detail::Runner> make_runner(LayerParts parts, int device) {
-  return std::make_unique<Runner>(std::move(parts), device, target_of(device));
+  const Target target = target_of(device);
+  return std::make_unique<Runner>(for_target(std::move(parts), target), device, target);
+}
+
+bool has_fp8_activations(const ExpertsSpec& experts, Device device) {
+  return device.kind == DeviceKind::kCuda &&
+         for_target(LayerParts(experts), target_of(device.index)).routed.takes_fp8_activations();
 }
 
 std::vector<Program> programs(const LayerSpec& spec, DType input, const Target& target) {
   const KernelConfig config =
-      kernel_config(LayerParts(spec), {input, input, spec.routing.top_k, true});
+      kernel_config(for_target(LayerParts(spec), target), {input, input, spec.routing.top_k, true});
   return {layer_program(config, target), route_program(config, target)};
 }
 

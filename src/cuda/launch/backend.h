@@ -19,6 +19,9 @@ void route(const Tensor& logits, const Routing& routing,
 std::unique_ptr<detail::Runner> make_runner(LayerParts parts, int device);
 std::unique_ptr<detail::RouterRunner> make_runner(Router router, int device);
 
+// Whether these experts get 8-bit activations there.
+bool has_fp8_activations(const ExpertsSpec& experts, Device device);
+
 // What keeps a layer off the GPU, if anything. Like `programs`, it needs shapes alone and no GPU.
 std::optional<std::string> why_unsupported(const LayerParts& parts);
 inline auto why_unsupported(const LayerSpec& spec) { return why_unsupported(LayerParts(spec)); }

@@ -31,13 +31,13 @@ LayerParams constant_params(const Router& router) {
   return params;
 }
 
-LayerParams constant_params(const LayerParts& parts) {
+LayerParams constant_params(const LayerParts& parts, const Target& target) {
   if (const auto reason = why_unsupported(parts)) throw ArgumentError(*reason);
   LayerParams params = parts.router ? constant_params(*parts.router) : LayerParams{};
   choose_orientation(params);
   params.expert_map = static_cast<const std::int32_t*>(matrix_of(parts.routed.expert_map).data);
-  params.banks[kRoutedBank] = bank_weights(parts.routed);
-  if (parts.shared) params.banks[kSharedBank] = bank_weights(*parts.shared);
+  params.banks[kRoutedBank] = bank_weights(parts.routed, target.is_hopper());
+  if (parts.shared) params.banks[kSharedBank] = bank_weights(*parts.shared, target.is_hopper());
   return params;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/launch/arguments.h"
+#include "cuda/launch/target.h"
 #include "moefuse/layer.h"
 
 namespace moefuse::cuda {
@@ -11,7 +12,7 @@ namespace moefuse::cuda {
 // The arguments that are the same in every call. A layer's read MOEFUSE_SWAP_AB, and throw
 // `ArgumentError` for what the kernels do not implement.
 LayerParams constant_params(const Router& router);
-LayerParams constant_params(const LayerParts& parts);
+LayerParams constant_params(const LayerParts& parts, const Target& target);
 
 // Fills in the rest, for the tokens that one launch takes. `params.workspace` comes first.
 struct Launch {

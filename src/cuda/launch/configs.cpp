@@ -45,6 +45,12 @@ CallKind CallKind::of(const Tensor& x, const Extras& extras, int top_k) {
           has_aligned_rows(x) && has_aligned_rows(router_input)};
 }
 
+LayerParts for_target(LayerParts parts, const Target& target) {
+  parts.routed.precise |= !target.is_hopper();
+  if (parts.shared) parts.shared->precise |= !target.is_hopper();
+  return parts;
+}
+
 RowForm row_form(const Bank& bank) {
   if (bank.takes_fp8_activations()) return RowForm::kFp8;
   if (!bank.up.format().is_quantised()) return RowForm::kBf16;

@@ -32,6 +32,8 @@ struct KernelConfig : RouterConfig {
   int patience = 0;
 };
 
+// Only Hopper's kernel has FP8 tokens.
+LayerParts for_target(LayerParts parts, const Target& target);
 RowForm row_form(const Bank& bank);
 RouterConfig router_config(const Router& router, CallKind call);
 // For ids and weights from the caller.

@@ -25,13 +25,14 @@ int tiles_in_smaller_phase(const ExpertsConfig& config, int slots) {
 
 LayerKernel::LayerKernel(int device, const Target& target, const KernelConfig& config,
                          const Matrix& router_weight)
-    : logits_(device, target.multiprocessors, config, router_weight),
+    : logits_(device, target, config, router_weight),
       config_(config),
       chunk_tokens_(max_chunk_tokens(config)),
       multiprocessors_(target.multiprocessors),
+      is_hopper_(target.is_hopper()),
       l2_bytes_(device_info(device).l2_bytes),
       kernel_(device, compile(layer_program(config, target)).cubin, "moefuse_layer",
-              target.shared_bytes) {}
+              target.shared_bytes, is_hopper_) {}
 
 void LayerKernel::plan_experts(LayerParams& params) const {
   const int hidden = config_.experts.hidden;
@@ -48,7 +49,7 @@ void LayerKernel::plan_experts(LayerParams& params) const {
   const bool has_one_tile_each = slots <= kOneTileSlotsPerExpert * experts;
   // Pairs read each weight from L2 once for both. With one token they share nothing, but measure up
   // to 1 us faster.
-  params.paired = (has_many || params.tokens == 1) && multiprocessors_ > 1;
+  params.paired = is_hopper_ && (has_many || params.tokens == 1) && multiprocessors_ > 1;
   // With more, the activations fill L2, and streamed lines leave it before they are used.
   params.streams_weights = has_one_tile_each;
   // Where an expert has one tile, a pair has nothing to share unless that is cut in two.
@@ -56,15 +57,16 @@ void LayerKernel::plan_experts(LayerParams& params) const {
       config_.experts.routed.kind.rows == RowForm::kFp8) {
     params.tile_tokens = kMaxSwappedTokens;
   }
+  if (!is_hopper_) params.tile_tokens = kMaxSwappedTokens;
   if (ranks > 0) return;
   // Expanding weights takes longer than reading them, so blocks that would be idle share it.
   params.splits_tiles = config_.experts.may_split_tiles() && slots <= kMaxNarrowTokens &&
                         2 * tiles_in_smaller_phase(config_.experts, slots) <= multiprocessors_;
-  params.paired |= params.splits_tiles;
+  params.paired |= is_hopper_ && params.splits_tiles;
   params.warm_steps = !has_many && slots >= kBusySlotsPerExpert * experts ? kWarmSteps : 0;
   // Outputs that do not fit in L2 have been written to memory already.
-  params.discards_outputs =
-      params.tokens > kMaxSelfRoutedTokens && std::int64_t{2} * slots * hidden < l2_bytes_;
+  params.discards_outputs = params.tokens > self_routed_tokens(config_.routing.top_k) &&
+                            std::int64_t{2} * slots * hidden < l2_bytes_;
 }
 
 void LayerKernel::run(LayerParams& params, Stream stream) const {

@@ -26,6 +26,7 @@ class LayerKernel {
   KernelConfig config_;
   int chunk_tokens_;
   int multiprocessors_;
+  bool is_hopper_;
   std::int64_t l2_bytes_;
   Kernel kernel_;
 };

@@ -9,10 +9,13 @@ constexpr int kFewTokens = 4;
 static_assert(kFewTokens <= 2 * kFewestTileExperts,
               "a narrow tile holds two tokens for each expert");
 
-LogitsPlanner::LogitsPlanner(int device, int multiprocessors, const RouterConfig& config,
+LogitsPlanner::LogitsPlanner(int device, const Target& target, const RouterConfig& config,
                              const Matrix& weight)
-    : config_(config), device_(device), multiprocessors_(multiprocessors) {
-  if (!config.input.has_router() || !config.input.suits_wgmma()) return;
+    : config_(config),
+      device_(device),
+      multiprocessors_(target.multiprocessors),
+      has_wgmma_(target.is_hopper() && config.input.suits_wgmma()) {
+  if (!config.input.has_router() || !has_wgmma_) return;
   const int experts = config.routing.num_experts;
   small_weight_map_ = map_of(weight, experts, tile_of(LogitsMethod::kSmallWgmma).experts);
   large_weight_map_ = map_of(weight, experts, tile_of(LogitsMethod::kLargeWgmma).experts);
@@ -34,7 +37,7 @@ LogitsMethod LogitsPlanner::method_for(int tokens) const {
     return tile_of(method).count(tokens, config_.routing.num_experts) <= multiprocessors_;
   };
   if (runs_at_once(kSmallMma)) return kSmallMma;
-  if (!config_.input.suits_wgmma()) return kLargeMma;
+  if (!has_wgmma_) return kLargeMma;
   return runs_at_once(kSmallWgmma) ? kSmallWgmma : kLargeWgmma;
 }
 

@@ -8,7 +8,7 @@ namespace moefuse::cuda {
 
 class LogitsPlanner {
  public:
-  LogitsPlanner(int device, int multiprocessors, const RouterConfig& config, const Matrix& weight);
+  LogitsPlanner(int device, const Target& target, const RouterConfig& config, const Matrix& weight);
   // Chooses the tiling for `params.tokens`, and fills it in.
   void plan(LayerParams& params) const;
 
@@ -22,6 +22,7 @@ class LogitsPlanner {
   RouterConfig config_;
   int device_;
   int multiprocessors_;
+  bool has_wgmma_;
 };
 
 }  // namespace moefuse::cuda

@@ -22,12 +22,15 @@ struct Kernels {
 };
 
 const Kernels& kernels_of(int device) {
-  static Memo<int, Kernels> kernels;
-  return kernels.get(device, [&] {
-    const std::vector<char> cubin = compile(ops_program(target_of(device))).cubin;
-    return Kernels{Kernel(device, cubin, "moefuse_activate"),
-                   Kernel(device, cubin, "moefuse_reduce"), Kernel(device, cubin, "moefuse_gather"),
-                   Kernel(device, cubin, "moefuse_quantize")};
+  static Memo<std::pair<int, Target>, Kernels> kernels;
+  const Target target = target_of(device);
+  return kernels.get({device, target}, [&] {
+    const std::vector<char> cubin = compile(ops_program(target)).cubin;
+    const auto load = [&](const char* name) {
+      return Kernel(device, cubin, name, 0, target.is_hopper());
+    };
+    return Kernels{load("moefuse_activate"), load("moefuse_reduce"), load("moefuse_gather"),
+                   load("moefuse_quantize")};
   });
 }
 

@@ -61,7 +61,7 @@ std::int64_t PeerRunner::buffer_bytes(const LayerSpec& shard, Rank rank, int max
 }
 
 PeerRunner::PeerRunner(LayerSpec shard, ExpertRange own, Peers peers)
-    : constants_(cuda::constant_params(LayerParts(shard))),
+    : constants_(cuda::constant_params(LayerParts(shard), cuda::kHopper)),
       shard_(std::move(shard)),
       router_(shard_),
       peers_(std::move(peers)),

@@ -71,21 +71,23 @@ Program layer_program(const KernelConfig& config, const Target& target) {
       fmt::format("constexpr ExpertsConfig kExperts = {};\n", literal(config.experts));
   if (config.experts.shared.width == 0) more += "#define MOEFUSE_BANKS 1\n";
   if (config.patience > 0) more += fmt::format("#define MOEFUSE_PATIENCE {}\n", config.patience);
-  return {"layer", "router, experts and combine in one launch: persistent, on TMA and wgmma",
-          preamble(config, target, more) + include(target.generation, "layer_kernel.cuh"),
-          target.architecture};
+  return {"layer",
+          fmt::format("router, experts and combine in one launch: persistent, on {}",
+                      target.is_hopper() ? "TMA and wgmma" : "cp.async and mma"),
+          preamble(config, target, more) + include(target.generation(), "layer_kernel.cuh"),
+          target.architecture()};
 }
 
 Program route_program(const RouterConfig& config, const Target& target) {
   std::string source = preamble(config, target, "#define MOEFUSE_BANKS 1\n");
-  if (config.input.has_router()) source += include(target.generation, "router_kernel.cuh");
+  if (config.input.has_router()) source += include(target.generation(), "router_kernel.cuh");
   return {"route", "logits and top-k, for when the router runs alone",
-          source + include("ops", "route.cuh"), target.architecture};
+          source + include("ops", "route.cuh"), target.architecture()};
 }
 
 Program ops_program(const Target& target) {
   return {"ops", "a layer's small operations on their own", include("ops", "elementwise.cuh"),
-          target.architecture};
+          target.architecture()};
 }
 
 }  // namespace moefuse::cuda

@@ -27,14 +27,15 @@ void for_each_launch(const LayerParams& constants, const Tensor& x, std::int64_t
 }
 
 struct RouterKernels {
-  RouterKernels(int device, const Router& router, CallKind call)
-      : planner(device, target_of(device).multiprocessors, router_config(router, call),
-                matrix_of(router.weight)) {
-    const Target& target = target_of(device);
+  RouterKernels(int device, const Target& target, const Router& router, CallKind call)
+      : planner(device, target, router_config(router, call), matrix_of(router.weight)) {
     const Binary binary = compile(route_program(router_config(router, call), target));
-    if (router.weight) logits = Kernel(device, binary.cubin, "moefuse_logits", target.shared_bytes);
-    choice = Kernel(device, binary.cubin, "moefuse_route");
-    shared_gate = Kernel(device, binary.cubin, "moefuse_gate_shared");
+    const auto load = [&](const char* name, int shared_bytes) {
+      return Kernel(device, binary.cubin, name, shared_bytes, target.is_hopper());
+    };
+    if (router.weight) logits = load("moefuse_logits", target.shared_bytes);
+    choice = load("moefuse_route", 0);
+    shared_gate = load("moefuse_gate_shared", 0);
   }
 
   // For the tokens of `x`. With a router weight, `own_logits` has room for those of a chunk.
@@ -62,7 +63,8 @@ struct RouterKernels {
 
 class RouterRunner final : public detail::RouterRunner {
  public:
-  RouterRunner(Router router, int device) : router_(std::move(router)), device_(device) {}
+  RouterRunner(Router router, int device)
+      : router_(std::move(router)), device_(device), target_(target_of(device)) {}
 
   void route(const Tensor& x, const Choice& choice, Stream stream,
              const Extras& extras) const override {
@@ -87,11 +89,12 @@ class RouterRunner final : public detail::RouterRunner {
 
  private:
   const RouterKernels& kernels_for(CallKind call) const {
-    return kernels_.get(call, [&] { return RouterKernels(device_, router_, call); });
+    return kernels_.get(call, [&] { return RouterKernels(device_, target_, router_, call); });
   }
 
   Router router_;
   int device_;
+  Target target_;
   std::shared_ptr<void> scratch_share_ = share_scratch();
   mutable Memo<CallKind, RouterKernels> kernels_;
 };
@@ -104,13 +107,14 @@ std::unique_ptr<detail::RouterRunner> make_runner(Router router, int device) {
 
 void route(const Tensor& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream) {
-  static Memo<std::tuple<int, Routing, bool>, RouterKernels> kernels;
+  static Memo<std::tuple<int, Target, Routing, bool>, RouterKernels> kernels;
   const int device = logits.device.index;
+  const Target target = target_of(device);
   const Router router({.routing = routing, .selection_bias = selection_bias});
   const auto make = [&] {
-    return RouterKernels(device, router, {DType::kBF16, DType::kBF16, 0, true});
+    return RouterKernels(device, target, router, {DType::kBF16, DType::kBF16, 0, true});
   };
-  kernels.get({device, routing, selection_bias.has_value()}, make)
+  kernels.get({device, target, routing, selection_bias.has_value()}, make)
       .route(router, logits, choice, stream, {.logits = logits});
 }
 

@@ -69,7 +69,8 @@ WorkspaceLayout lay_out_workspace(const KernelConfig& config, int tokens, bool i
   buffers.finished_down = carver.take<std::uint32_t>(1);
   routed.finished_gate_up = carver.take<std::uint32_t>(most_tiles(all_slots, experts.num_experts));
   shared.finished_gate_up = carver.take<std::uint32_t>(most_tiles(shared_slots, 1));
-  const int listed_experts = has_peers || tokens > kMaxSelfRoutedTokens ? experts.num_experts : 0;
+  const int listed_experts =
+      has_peers || tokens > self_routed_tokens(routing.top_k) ? experts.num_experts : 0;
   buffers.expert_counts = carver.take<std::uint32_t>(listed_experts, kCounterStride);
   const std::size_t counter_bytes = carver.used();
   buffers.counters = base.counters;

@@ -30,7 +30,9 @@ void describe(int index, Gpu& gpu) {
               .multiprocessors = attribute(cu::kMultiprocessorCount),
               .l2_bytes = attribute(cu::kL2CacheSize),
               .architecture = 10 * attribute(cu::kComputeCapabilityMajor) +
-                              attribute(cu::kComputeCapabilityMinor)};
+                              attribute(cu::kComputeCapabilityMinor),
+              .shared_bytes = attribute(cu::kMaxSharedBytesOptIn)};
+  driver().get_version(&gpu.info.cuda_version);
 }
 
 std::vector<Gpu> find_gpus() {

@@ -25,6 +25,10 @@ struct DeviceInfo {
   std::int64_t l2_bytes = 0;
   // The compute capability, such as 90.
   int architecture = 0;
+  // The most that one block may have.
+  int shared_bytes = 0;
+  // The driver's, such as 12080.
+  int cuda_version = 0;
 };
 
 const DeviceInfo& device_info(int device);
@@ -90,16 +94,19 @@ struct LaunchShape {
 class Kernel {
  public:
   Kernel() = default;
-  // A cubin is loaded once for each device, and stays for the life of the process.
-  Kernel(int device, std::span<const char> cubin, const char* name, unsigned shared_bytes = 0);
+  // A cubin, or PTX, is loaded once for each device, and stays for the life of the process. With
+  // `starts_early`, a launch is a programmatic dependent one: the kernel may start before the one
+  // ahead of it has finished, and must wait for it with `griddepcontrol.wait`.
+  Kernel(int device, std::span<const char> cubin, const char* name, unsigned shared_bytes = 0,
+         bool starts_early = true);
 
-  // Needs a `ContextScope`. The launch is a programmatic dependent one: the kernel may start
-  // before the one ahead of it has finished, and must wait for it with `griddepcontrol.wait`.
+  // Needs a `ContextScope`.
   void launch(LaunchShape shape, const void* params, Stream stream) const;
 
  private:
   void* function_ = nullptr;
   unsigned shared_bytes_ = 0;
+  bool starts_early_ = false;
 };
 
 // CUtensorMap: what the tensor memory accelerator needs to know of a tensor.

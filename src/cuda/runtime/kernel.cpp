@@ -46,8 +46,9 @@ void allow_shared_bytes(cu::Handle function, int bytes) {
 
 }  // namespace
 
-Kernel::Kernel(int device, std::span<const char> cubin, const char* name, unsigned shared_bytes)
-    : shared_bytes_(shared_bytes) {
+Kernel::Kernel(int device, std::span<const char> cubin, const char* name, unsigned shared_bytes,
+               bool starts_early)
+    : shared_bytes_(shared_bytes), starts_early_(starts_early) {
   const ContextScope context(device);
   const RelaxedCapture relaxed;
   const std::scoped_lock lock(modules().mutex);
@@ -62,14 +63,16 @@ Kernel::Kernel(int device, std::span<const char> cubin, const char* name, unsign
 
 void Kernel::launch(LaunchShape shape, const void* params, Stream stream) const {
   const std::array<cu::LaunchAttribute, 2> attributes = {
-      {{.id = cu::kProgrammaticStreamSerialization, .value = {1}},
+      {{.id = cu::kProgrammaticStreamSerialization, .value = {starts_early_}},
        {.id = cu::kClusterDimension, .value = {static_cast<int>(shape.cluster_blocks), 1, 1}}}};
   const cu::LaunchConfig config{.grid = {shape.blocks, 1, 1},
                                 .block = {shape.threads, 1, 1},
                                 .shared_bytes = shared_bytes_,
                                 .stream = stream.handle,
                                 .attributes = attributes.data(),
-                                .num_attributes = shape.cluster_blocks > 1 ? 2U : 1U};
+                                .num_attributes = shape.cluster_blocks > 1 ? 2U
+                                                  : starts_early_          ? 1U
+                                                                           : 0U};
   // The driver only reads it.
   void* argument = const_cast<void*>(params);
   driver().launch(&config, function_, &argument, nullptr);

@@ -22,7 +22,7 @@ function(moefuse_emulate name program filter)
   add_test(NAME Emulated.${name} COMMAND ${program} --gtest_filter=${filter})
   set(folder ${CMAKE_CURRENT_BINARY_DIR})
   set(variables LD_LIBRARY_PATH=${folder} MOEFUSE_NVRTC=${folder}/libcuda.so.1
-                MOEFUSE_CACHE_DIR=${folder}/cache MOEFUSE_REQUIRE_GPU=1)
+                MOEFUSE_CACHE_DIR=${folder}/cache MOEFUSE_REQUIRE_GPU=1 ${ARGN})
   # GoogleTest passes when its filter matches nothing.
   set_tests_properties(Emulated.${name} PROPERTIES
     ENVIRONMENT "${variables}" FAIL_REGULAR_EXPRESSION "Running 0 tests")
@@ -37,4 +37,6 @@ moefuse_emulate(Int4 numerics_tests GpuOptionsTest.*/Int4_cuda)
 moefuse_emulate(SplitTiles numerics_tests GpuSplitTest.*)
 moefuse_emulate(GroupedRouting numerics_tests RandomRouteTest.Matches*/sigmoid_8of256Grouped_cuda)
 moefuse_emulate(LogitsAndGivenIds numerics_tests ServingTest.Logits*/cuda)
+moefuse_emulate(AmpereFp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda MOEFUSE_ARCH=sm_80)
+moefuse_emulate(AmpereNvfp4 numerics_tests GpuOptionsTest.*/Nvfp4_cuda MOEFUSE_ARCH=sm_86)
 moefuse_emulate(Peers distributed_tests PeersTest.LayersWithAScale*)

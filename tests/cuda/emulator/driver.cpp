@@ -115,6 +115,15 @@ int nvrtcCreateProgram(std::string** program, const char* source) {
   return answer(program, new std::string(source));
 }
 int nvrtcDestroyProgram(std::string** program) { return destroy(*program); }
+// The first line says what NVRTC would define.
+int nvrtcCompileProgram(std::string* program, int count, const char* const* options) {
+  for (const std::string_view option : std::span(options, count)) {
+    if (!option.starts_with("--gpu-architecture=")) continue;
+    program->insert(0, fmt::format("#define __CUDA_ARCH__ {}0\n",
+                                   std::atoi(option.data() + option.find('_') + 1)));
+  }
+  return 0;
+}
 int nvrtcGetProgramLogSize(void* /*program*/, std::size_t* size) { return answer(size, 0); }
 int nvrtcGetCUBINSize(std::string* program, std::size_t* size) {
   return answer(size, program->size());
@@ -123,6 +132,10 @@ int nvrtcGetCUBIN(std::string* program, char* cubin) {
   std::ranges::copy(*program, cubin);
   return 0;
 }
+int nvrtcGetPTXSize(std::string* program, std::size_t* size) {
+  return nvrtcGetCUBINSize(program, size);
+}
+int nvrtcGetPTX(std::string* program, char* ptx) { return nvrtcGetCUBIN(program, ptx); }
 
 int cuDriverGetVersion(int* version) { return answer(version, 1000 * kCudaMajor); }
 int cuDeviceGetCount(int* count) { return answer(count, 1); }
@@ -133,6 +146,7 @@ int cuDeviceGetName(char* name) {
 int cuDeviceGetAttribute(int* value, int attribute) {
   const std::map<int, int> values = {{cu::kMultiprocessorCount, kMultiprocessors},
                                      {cu::kL2CacheSize, 2 << 20},
+                                     {cu::kMaxSharedBytesOptIn, 227 << 10},
                                      {cu::kComputeCapabilityMajor, 9},
                                      {cu::kComputeCapabilityMinor, 0}};
   return answer(value, values.at(attribute));
@@ -249,7 +263,6 @@ int cuTensorMapEncodeTiled(TensorMap* map, int /*type*/, std::uint32_t rank, con
 // These have nothing to do, and their results keep the values that they had.
 #define MOEFUSE_SUCCEEDS(name) \
   int name() { return 0; }
-MOEFUSE_SUCCEEDS(nvrtcCompileProgram)
 MOEFUSE_SUCCEEDS(nvrtcGetProgramLog)
 MOEFUSE_SUCCEEDS(cuInit)
 MOEFUSE_SUCCEEDS(cuGetErrorName)

@@ -47,10 +47,13 @@ void copy_onto_barrier(std::uint32_t address, std::vector<char> bytes, std::uint
   });
 }
 
-void copy_piece(Arguments& a) {
+void copy_vector(Arguments& a) {
   const std::uint32_t count = a.word(2);
   if ((a.bits(0) | a.bits(1)) % count != 0) fault("a misaligned cp.async");
-  self().copies.push_back(start_copy(a.word(0), {a.pointer<char>(1), a.pointer<char>(1) + count}));
+  // What a shorter source lacks is zeros.
+  std::vector<char> bytes(count);
+  std::copy_n(a.pointer<char>(1), a.count() > 3 ? a.word(3) : count, bytes.begin());
+  self().copies.push_back(start_copy(a.word(0), std::move(bytes)));
 }
 
 void arrive_after_copies(Arguments& a) {
@@ -119,8 +122,8 @@ std::vector<Definition> memory_instructions() {
       {"mbarrier.arrive.shared.*", [](Arguments& a) { update(barrier_at(a.word(1)), 1, 0); }},
       {"mbarrier.arrive.expect_tx.*",
        [](Arguments& a) { update(barrier_at(a.word(1)), 1, static_cast<int>(a.word(2))); }},
-      {"mbarrier.try_wait.parity.*", try_wait},
-      {"cp.async.c[ag].*", copy_piece},
+      {"mbarrier.(try|test)_wait.parity.*", try_wait},
+      {"cp.async.c[ag].*", copy_vector},
       {"cp.async.mbarrier.arrive.noinc.*", arrive_after_copies},
       {"cp.async.wait_all",
        [](Arguments&) {

@@ -46,6 +46,7 @@ void widen_fp8_pair(Arguments& a) {
 std::vector<Definition> scalar_instructions() {
   return {
       {"trap", [](Arguments&) { fault("trap"); }},
+      {"mov.u32 tid.x", [](Arguments&) {}},  // Its operand has the value already.
       {"mov.u32 cluster_ctarank", [](Arguments& a) { a.set(0, self().block->rank); }},
       {"mov.u32 globaltimer_hi",
        [](Arguments& a) {

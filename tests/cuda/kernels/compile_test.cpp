@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/fields.h"
 #include "cuda/jit/jit_fixture.h"
 #include "cuda/launch/backend.h"
 #include "cuda/launch/configs.h"
@@ -68,11 +69,7 @@ struct OtherFormat {
   }
 };
 
-class FormatKernels : public testing::TestWithParam<OtherFormat> {};
-
-TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
-  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
-  const OtherFormat& format = GetParam();
+LayerSpec layer_in(const OtherFormat& format) {
   LayerSpec spec = checkpoint::preset_shapes("deepseek-v4-flash");
   const auto change = [&](Tensor& weights, std::optional<Tensor>& scales) {
     const auto [experts, rows, depth] =
@@ -91,22 +88,58 @@ TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
   if (format.zero_points) spec.experts.gate_up_zero_point = spec.experts.gate_up_scale;
   spec.experts.precise = format.precise;
   spec.experts.interleaved = format.transposed;
-  expect_clean_build(programs(spec, DType::kBF16));
+  return spec;
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    , FormatKernels,
-    testing::Values(
-        OtherFormat{"Bf16", DType::kBF16},
-        OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
-        OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
-        OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
-        OtherFormat{"Nvfp4", DType::kF4E2M1x2, DType::kF8E4M3},
-        OtherFormat{
-            .name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true},
-        OtherFormat{"Int8", DType::kI8, DType::kF16},
-        OtherFormat{"Int4", DType::kI4x2, DType::kBF16}),
-    testing::PrintToStringParamName());
+const auto kOtherFormats = testing::Values(
+    OtherFormat{"Bf16", DType::kBF16},
+    OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
+    OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
+    OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
+    OtherFormat{"Nvfp4", DType::kF4E2M1x2, DType::kF8E4M3},
+    OtherFormat{.name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true},
+    OtherFormat{"Int8", DType::kI8, DType::kF16}, OtherFormat{"Int4", DType::kI4x2, DType::kBF16});
+
+class FormatKernels : public testing::TestWithParam<OtherFormat> {
+ protected:
+  void SetUp() override {
+    if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  }
+};
+using FullFormatKernels = FormatKernels;
+
+INSTANTIATE_TEST_SUITE_P(, FormatKernels, kOtherFormats, testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, FullFormatKernels, kOtherFormats, testing::PrintToStringParamName());
+
+TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
+  expect_clean_build(programs(layer_in(GetParam()), DType::kBF16));
+}
+
+void expect_clean_builds_elsewhere(const LayerSpec& spec) {
+  for (const char* name : {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"}) {
+    SCOPED_TRACE(name);
+    const Target target = target_named(name, "");
+    expect_clean_build(programs(spec, DType::kBF16, target));
+    expect_clean_build({ops_program(target)});
+  }
+}
+
+TEST_P(FullFormatKernels, CompileForEveryArchitectureWithoutSpills) {
+  expect_clean_builds_elsewhere(layer_in(GetParam()));
+}
+
+TEST(OtherArchitectures, CompileWithoutSpills) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  expect_clean_builds_elsewhere(checkpoint::preset_shapes("qwen3-30b"));
+}
+
+TEST(OtherArchitectures, FitTheLargestRouterIn99Kilobytes) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  LayerSpec spec = checkpoint::preset_shapes("qwen3-30b");
+  spec.routing = {.num_experts = kMaxExperts, .top_k = kMaxTopK};
+  for_each_tensor(spec, [](const std::string&, Tensor& tensor) { tensor.shape[0] = kMaxExperts; });
+  EXPECT_NO_THROW(compile(programs(spec, DType::kBF16, target_named("sm_86", ""))[0]));
+}
 
 TEST(PeerKernels, CompileWithoutSpillsOrSerialisedWgmma) {
   if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;

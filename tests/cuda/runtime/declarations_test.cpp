@@ -99,6 +99,8 @@ static_assert(sizeof(cu::Driver) == (1 + 44) * sizeof(void*), "add the new funct
 SAME_FUNCTION(rtc::Functions::version, nvrtcVersion);
 SAME_FUNCTION(rtc::Functions::create_program, nvrtcCreateProgram);
 SAME_FUNCTION(rtc::Functions::destroy_program, nvrtcDestroyProgram);
+SAME_FUNCTION(rtc::Functions::get_ptx_size, nvrtcGetPTXSize);
+SAME_FUNCTION(rtc::Functions::get_ptx, nvrtcGetPTX);
 SAME_FUNCTION(rtc::Functions::compile_program, nvrtcCompileProgram);
 SAME_FUNCTION(rtc::Functions::get_log_size, nvrtcGetProgramLogSize);
 SAME_FUNCTION(rtc::Functions::get_log, nvrtcGetProgramLog);
@@ -112,6 +114,7 @@ static_assert(cu::kErrorNoDevice == CUDA_ERROR_NO_DEVICE);
 static_assert(cu::kMultiprocessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 static_assert(cu::kL2CacheSize == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
 static_assert(cu::kComputeCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+static_assert(cu::kMaxSharedBytesOptIn == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 static_assert(cu::kComputeCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(cu::kCaptureModeGlobal == CU_STREAM_CAPTURE_MODE_GLOBAL);
 static_assert(cu::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);

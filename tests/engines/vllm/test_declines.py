@@ -98,8 +98,8 @@ def test_formats(tmp_path, weights, reason):
 
 
 def test_another_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (12, 0))
-    with pytest.raises(Declined, match=r"a GPU of compute capability 12\.0"):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    with pytest.raises(Declined, match=r"a GPU of compute capability 7\.5"):
         support.require_support(Recipe("bf16"), "cuda", 8, 2, 128)
 
 

@@ -11,9 +11,9 @@ namespace moefuse::cuda {
 template <typename Sums, typename Fetch, typename Apply>
 MOEFUSE_INLINE void apply_by_row(Sums& sums, Relay& relay, Fetch fetch, Apply apply) {
   static_assert(kMathThreads == kPanelRows);
-  const float value = fetch(threadIdx.x / kHalfRows, threadIdx.x % kHalfRows);
+  const float value = fetch(thread_index() / kHalfRows, thread_index() % kHalfRows);
   sync_math_warps();  // The relay's last contents have been read.
-  relay[threadIdx.x / kHalfRows][threadIdx.x % kHalfRows] = value;
+  relay[thread_index() / kHalfRows][thread_index() % kHalfRows] = value;
   sync_math_warps();  // Its new contents are complete.
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
@@ -27,7 +27,7 @@ MOEFUSE_INLINE void apply_by_row(Sums& sums, Relay& relay, Fetch fetch, Apply ap
 template <typename Sums>
 MOEFUSE_INLINE void weigh_input(Sums& sums, const LayerParams& params, const Board& board,
                                 Relay& relay, const Tile& tile) {
-  const int token = threadIdx.x;
+  const int token = thread_index();
   float weight = 0.0F;
   if (token < tile.tokens) {
     const SlotHome home = home_of(tile.slots[token]);
@@ -36,7 +36,7 @@ MOEFUSE_INLINE void weigh_input(Sums& sums, const LayerParams& params, const Boa
                  : board.weight_of(params, tile.bank(), tile.slots[token]);
   }
   sync_math_warps();  // The relay's last contents have been read.
-  if (token < kTileTokens) relay[0][token] = weight;
+  if (token < kMostTokens) relay[0][token] = weight;
   sync_math_warps();  // Its new contents are complete.
 #pragma unroll
   for (auto& half : sums.halves) {

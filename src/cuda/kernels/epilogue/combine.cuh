@@ -180,7 +180,7 @@ MOEFUSE_INLINE void combine(const LayerParams& params, Board& board) {
   const int units = params.tokens * kDownPanels;
   const int stride = gridDim.x * kMathWarps;
   if (!has_combine_units(params)) return;
-  if (threadIdx.x == 0) board.outputs_ready.wait(0);
+  if (thread_index() == 0) board.outputs_ready.wait(0);
   sync_math_warps();
 
 #pragma unroll 1

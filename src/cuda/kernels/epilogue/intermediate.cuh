@@ -102,7 +102,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
     }
     sync_math_warps();  // Its new contents are complete.
 
-    const int token = threadIdx.x / kLanesPerGroup;
+    const int token = thread_index() / kLanesPerGroup;
     // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
     // registers.
     if (warp_index() * (kWarpSize / kLanesPerGroup) >= kRelayTokens) continue;
@@ -112,8 +112,9 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
     const GroupPlace place = group.place(params, first + token);
     const bool exists = first + token < group.tile.tokens;
     if constexpr (kSplit) {
-      store_bf16_group<F::kRows>(values, place,
-                                 [&](int lower) { return exists && group.sums.has_rows(lower); });
+      store_bf16_group<F::kRows>(values, place, [&](int lower) {
+        return exists && group.sums.has_rows(group.tile, lower);
+      });
     } else {
       store_group<F::kRows>(values, place, exists);
     }

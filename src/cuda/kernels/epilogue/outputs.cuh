@@ -50,7 +50,7 @@ MOEFUSE_INLINE void store_outputs(TokenRowSums& sums, const LayerParams& params,
 template <int kTokens, bool kSplit>
 MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens, kSplit>& sums, const LayerParams& params,
                                   const Tile& tile) {
-  const int strip = threadIdx.x / kWarpSize;
+  const int strip = thread_index() / kWarpSize;
 #pragma unroll
   for (int octet = 0; octet < kTokens / 8; ++octet) {
     const auto pair = [&](int half, int second) {
@@ -62,7 +62,7 @@ MOEFUSE_INLINE void store_outputs(WeightRowSums<kTokens, kSplit>& sums, const La
     uint4& place = output_vectors(params, tile, token)[4 * strip + lane_in_quad()];
     if constexpr (!kSplit) {
       place = vector;
-    } else if (sums.has_rows(0)) {
+    } else if (sums.has_rows(tile, 0)) {
       place.x = vector.x;
       place.z = vector.z;
     } else {

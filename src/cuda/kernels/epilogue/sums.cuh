@@ -21,13 +21,15 @@ struct TokenRowSums {
 };
 
 // Swapped. Each warp has 16 weight rows of each half, and the tokens as its columns, so the tile
-// is padded to `kTokens` and not to 128. In a split tile, a pair's first block has the upper rows
-// of each warp alone, and the second the lower ones.
+// is padded to `kTokens` and not to 128. In a split tile, one block has the upper rows
+// of each warp alone, and another the lower ones.
 template <int kTokens, bool kSplit = false>
 struct WeightRowSums {
   Fragment<kTokens> halves[kHalves];
 
-  static MOEFUSE_INLINE bool has_rows(int lower) { return !kSplit || lower == rank_in_cluster(); }
+  static MOEFUSE_INLINE bool has_rows(const Tile& tile, int lower) {
+    return !kSplit || lower == tile.split_side();
+  }
   static MOEFUSE_INLINE int token(int /*lower*/, int octet, int odd) {
     return fragment_column(octet, odd);
   }

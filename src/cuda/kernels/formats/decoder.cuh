@@ -19,7 +19,9 @@ enum class ScaleKind : uint8_t {
 
 // Each format specialises it, with these members:
 //   set_scale(bits, dtype)  takes the scale of the next codes, as it lies in memory
-//   pair(codes, i)          is their pair number i as BF16, rounded once; rows.cuh has the order
+//   pair(codes, i)          is the step's pair number i as BF16, rounded once; rows.cuh has the
+//   order.
+//                           `codes` start with the run of four pairs that it lies in
 //   kGain                   multiplies the sums in the end
 template <DType kCode, ScaleKind kScale>
 class Decoder;

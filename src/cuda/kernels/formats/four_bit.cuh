@@ -10,8 +10,8 @@ namespace moefuse::cuda {
 //   e2m1  s e e m    ->    BF16  s 0 0 0 0 0 0 e e m 0 0 0 0 0 0
 //
 // That BF16 is the code's value times 2^-126, subnormals included.
-MOEFUSE_INLINE uint32_t tiny_e2m1_pair(const Codes& codes, int i) {
-  const uint32_t nibbles = codes.words[i / 4] >> 8 * (i / 2 % 2) & 0x000F000FU << 4 * (i % 2);
+MOEFUSE_INLINE uint32_t tiny_e2m1_pair(const Codes& codes, uint32_t i) {
+  const uint32_t nibbles = codes.words[0] >> 8 * (i / 2 % 2) & 0x000F000FU << 4 * (i % 2);
   // The product puts a copy of each nibble in both places, and the mask keeps the fields.
   return nibbles * (0x1040U >> 4 * (i % 2)) & 0x81C081C0U;
 }
@@ -31,7 +31,7 @@ class Decoder<DType::kF4E2M1x2, kScale> : PairScale<kScale> {
     this->low_ = 0;
   }
 
-  MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
+  MOEFUSE_INLINE uint32_t pair(const Codes& codes, uint32_t i) const {
     return this->scaled(tiny_e2m1_pair(codes, i));
   }
 };
@@ -44,10 +44,11 @@ class Decoder<DType::kF4E2M1x2, ScaleKind::kTwoFp8> {
 
   MOEFUSE_INLINE void set_scale(uint32_t bits, DType /*dtype*/) {
     const float2 scales = widen_fp8_pair(bits, 0);
-    both_ = narrow_pair(scales.x * 0x1p118F, scales.y * 0x1p118F, DType::kBF16);
+    constexpr float kRaise = 0x1p118F * kWidenedFp8Gain;
+    both_ = narrow_pair(scales.x * kRaise, scales.y * kRaise, DType::kBF16);
   }
 
-  MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
+  MOEFUSE_INLINE uint32_t pair(const Codes& codes, uint32_t i) const {
     return multiply_pairs(tiny_e2m1_pair(codes, i), __byte_perm(both_, 0, i < 8 ? 0x1010 : 0x3232));
   }
 
@@ -64,10 +65,10 @@ class Decoder<DType::kI4x2, kScale> : PairScale<kScale> {
   MOEFUSE_INLINE void set_scale(uint32_t bits, DType dtype) { this->set(value_of(bits, dtype)); }
   MOEFUSE_INLINE void set_zero_point(uint32_t point) { offset_ = point * 0x10001U + 0xC300C300U; }
 
-  MOEFUSE_INLINE uint32_t pair(const Codes& codes, int i) const {
+  MOEFUSE_INLINE uint32_t pair(const Codes& codes, uint32_t i) const {
     constexpr uint32_t k128 = 0x43004300U;
     constexpr uint32_t kOne = 0x3F803F80U;
-    const uint32_t raised = (codes.words[i / 4] >> 4 * (i % 4) & 0x000F000FU) | k128;
+    const uint32_t raised = (codes.words[0] >> 4 * (i % 4) & 0x000F000FU) | k128;
     return this->scaled(multiply_add_pairs(raised, kOne, offset_));
   }
 

@@ -90,8 +90,10 @@ MOEFUSE_INLINE void quantize_rows(const QuantizeParams& params) {
   }
 }
 
+// Only Hopper has FP8 tokens.
 extern "C" __global__ void __launch_bounds__(kOpThreads)
     moefuse_quantize(const __grid_constant__ QuantizeParams params) {
+  if constexpr (!kIsHopper) return;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   if (params.x.dtype == DType::kBF16) return quantize_rows<DType::kBF16>(params);

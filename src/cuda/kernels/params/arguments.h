@@ -47,10 +47,19 @@ struct RouteParams {
   int tokens;
 };
 
+struct StridedBytes {
+  const char* data;
+  int64_t expert_stride;
+  int64_t row_stride;
+};
+
 // The gate, up or down matrices of a bank. Strides count elements, and hide any interleaving.
 struct MatrixWeights {
-  // Bytes, as [E, rows, depth], or [E, depth, rows] if transposed.
-  TensorMapBytes map;
+  // Bytes, as [E, rows, depth], or [E, depth, rows] if transposed. Hopper takes the first form.
+  union {
+    TensorMapBytes map;
+    StridedBytes bytes;
+  };
   const void* scales;
   int64_t scale_expert_stride;
   int64_t scale_row_stride;
@@ -113,7 +122,7 @@ struct LayerParams {
   int swap_limit;
   // Launched in clusters of two blocks.
   bool paired;
-  // Both blocks of a pair take the same tile, and each decodes half of its rows.
+  // Two blocks take each tile, and each decodes half of its rows. On Hopper they are a pair.
   bool splits_tiles;
   // Weights with a single reader are loaded as evict-first.
   bool streams_weights;

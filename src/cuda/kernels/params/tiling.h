@@ -23,7 +23,7 @@ constexpr int kHalves = 2;
 constexpr int kHalfRows = kGroupValues;
 constexpr int kPanelRows = kHalves * kHalfRows;
 constexpr int kTileTokens = 128;
-// The widest FP8 tile that has its operands swapped.
+// The widest FP8 tile that has its operands swapped, and the widest of all on mma.
 constexpr int kMaxSwappedTokens = 64;
 // Up to here, tiles of BF16 tokens have a loop of their own, and may be split and double their
 // stages.
@@ -60,7 +60,7 @@ constexpr int kColumnBoxSide = 64;
 constexpr int kMaxChunkTokens = 16384;
 // Up to this many tokens, every block routes them all for itself, which is quicker than sharing
 // them out and waiting for each other.
-constexpr int kMaxSelfRoutedTokens = 24;
+constexpr int self_routed_tokens(int top_k) { return smaller(24, 288 / top_k); }
 // Counters that many blocks add to get a 32-byte sector each.
 constexpr int kCounterStride = 8;
 

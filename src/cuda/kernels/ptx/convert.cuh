@@ -1,7 +1,7 @@
 // Conversions between number formats, and arithmetic on packed pairs.
 #pragma once
 
-#include "cuda/kernels/params/basics.h"
+#include "cuda/kernels/ptx/warp.cuh"
 
 namespace moefuse::cuda {
 
@@ -41,7 +41,18 @@ MOEFUSE_INLINE uint32_t narrow_to_fp8(float first, float second, float third, fl
   return packed;
 }
 
+// What the results of `widen_fp8_pair` must be multiplied by.
+constexpr bool kConvertsFp8 = __CUDA_ARCH__ >= 890;
+constexpr float kWidenedFp8Gain = kConvertsFp8 ? 1.0F : 256.0F;
+
 MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
+  if constexpr (!kConvertsFp8) {
+    // A code's fields, moved into an F16's, stand for 1/256 of its value, subnormals included.
+    const uint32_t raised = __byte_perm(four, 0, pair == 0 ? 0x1404 : 0x3424);
+    const uint32_t moved = raised >> 1 | (raised & 0x80008000U);
+    // Bit 14 is a copy of the sign. It must be clear but for NaN, which alone carries into it.
+    return widen_pair(moved ^ ((moved + 0x00800080U) & 0x40004000U), DType::kF16);
+  }
   uint16_t codes[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(codes[0]), "=h"(codes[1]) : "r"(four));
   uint32_t halves;
@@ -50,16 +61,18 @@ MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
 }
 
 // Pairs of BF16 values. Each rounds once, and keeps subnormals.
-MOEFUSE_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
 MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t sum;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   return sum;
+}
+
+MOEFUSE_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  // Adding -0 changes no value.
+  if constexpr (!kIsHopper) return multiply_add_pairs(a, b, 0x80008000U);
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 // For a value that is converted much later. In assembly, or the compiler repacks a narrow one as

@@ -17,7 +17,7 @@ constexpr int kProductsInRow = 4;
 
 // Rows count through the block's warps.
 MOEFUSE_INLINE int fragment_row(int lower) {
-  return threadIdx.x / kWarpSize * kWarpRows + quad_index() + 8 * lower;
+  return thread_index() / kWarpSize * kWarpRows + quad_index() + 8 * lower;
 }
 MOEFUSE_INLINE int fragment_column(int octet, int odd) {
   return 8 * octet + 2 * lane_in_quad() + odd;

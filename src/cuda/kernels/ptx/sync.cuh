@@ -1,7 +1,7 @@
 // Waiting and ordering: within a block, between blocks and between kernels.
 #pragma once
 
-#include "cuda/kernels/params/basics.h"
+#include "cuda/kernels/ptx/warp.cuh"
 
 namespace moefuse::cuda {
 
@@ -10,6 +10,7 @@ MOEFUSE_INLINE uint32_t shared_address(const void* pointer) {
 }
 
 MOEFUSE_INLINE uint32_t rank_in_cluster() {
+  if constexpr (!kIsHopper) return 0;
   uint32_t rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
@@ -64,6 +65,7 @@ class Barrier {
 
   // On this barrier's twin in the cluster's block `rank`, which may be this one.
   MOEFUSE_INLINE void arrive_in_block(uint32_t rank) {
+    if constexpr (!kIsHopper) return arrive();
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank))
                  : "memory");
   }
@@ -71,7 +73,7 @@ class Barrier {
   // One arrival for the warp, after every lane's earlier reads and writes.
   MOEFUSE_INLINE void arrive_as_warp() {
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) arrive();
+    if (lane_index() == 0) arrive();
   }
 
   // The phase also waits for `bytes` from the tensor memory accelerator.
@@ -91,12 +93,21 @@ class Barrier {
   MOEFUSE_INLINE void wait(uint32_t phase) {
     spin_until([&] {
       uint32_t done;
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-          "  selp.u32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(address()), "r"(phase % 2)
-          : "memory");
+      if constexpr (kIsHopper) {
+        asm volatile(
+            "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+            "  selp.u32 %0, 1, 0, p; }"
+            : "=r"(done)
+            : "r"(address()), "r"(phase % 2)
+            : "memory");
+      } else {
+        asm volatile(
+            "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+            "  selp.u32 %0, 1, 0, p; }"
+            : "=r"(done)
+            : "r"(address()), "r"(phase % 2)
+            : "memory");
+      }
       return done != 0;
     });
   }
@@ -141,7 +152,7 @@ MOEFUSE_INLINE void sync_cluster() {
 // Orders ordinary accesses to shared memory before those of wgmma and of the tensor memory
 // accelerator, which go through the asynchronous proxy.
 MOEFUSE_INLINE void fence_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (kIsHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // `__syncthreads` for `kThreads` of the block's threads. Id 0 is taken by `__syncthreads` itself.
@@ -190,12 +201,15 @@ MOEFUSE_INLINE uint32_t load_acquire_from_peers(const uint32_t* flag) {
 }
 
 // Lets the stream's next kernel set itself up while this one runs.
-MOEFUSE_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+MOEFUSE_INLINE void let_next_kernel_start() {
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // Returns when the stream's earlier kernels are complete and their writes visible. No access to
-// global memory, other than a prefetch, may come before it.
+// global memory, other than a prefetch, may come before it. Only on Hopper does a kernel start
+// early.
 MOEFUSE_INLINE void wait_for_earlier_kernels() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // Moves registers between warpgroups. Every warp of the group must call it.

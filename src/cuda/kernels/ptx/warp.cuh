@@ -5,14 +5,28 @@
 
 namespace moefuse::cuda {
 
+// Every other GPU, later ones too, gets Ampere's instructions.
+constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
+
 constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
-MOEFUSE_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
+// Where registers are few, it is read anew at each use. The compiler would otherwise work out the
+// epilogues' addresses once, and spill them during every main loop.
+MOEFUSE_INLINE uint32_t thread_index() {
+  uint32_t index = threadIdx.x;
+  if constexpr (!kIsHopper) asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 
-// Tells the compiler that the whole warp agrees, so that it can use uniform registers.
-MOEFUSE_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+MOEFUSE_INLINE int lane_index() { return thread_index() % kWarpSize; }
 
-MOEFUSE_INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+// Tells the compiler that the whole warp agrees, so that it can use uniform registers. For
+// Ampere it never believes that of code behind a spin-wait.
+MOEFUSE_INLINE int uniform(int value) {
+  return kIsHopper ? __shfl_sync(kAllLanes, value, 0) : value;
+}
+
+MOEFUSE_INLINE int warp_index() { return uniform(thread_index() / kWarpSize); }
 
 // The same value, which the compiler can no longer recompute. Short of registers, it otherwise
 // rebuilds whatever derives from the thread's number inside the hottest loops.
@@ -23,6 +37,7 @@ MOEFUSE_INLINE T opaque(T value) {
 
 // True in one lane. The compiler knows that, and issues the lane's bulk copies without a loop.
 MOEFUSE_INLINE bool is_elected_lane() {
+  if constexpr (!kIsHopper) return lane_index() == 0;
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));

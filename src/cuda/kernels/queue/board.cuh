@@ -9,7 +9,10 @@ namespace moefuse::cuda {
 // The tile being multiplied, and the next one, whose loads have begun.
 constexpr int kTilesInFlight = 2;
 
-MOEFUSE_INLINE int cluster_blocks(const LayerParams& params) { return params.paired ? 2 : 1; }
+constexpr int kSelfRoutedTokens = self_routed_tokens(kTopK);
+
+MOEFUSE_INLINE bool is_paired(const LayerParams& params) { return kIsHopper && params.paired; }
+MOEFUSE_INLINE int cluster_blocks(const LayerParams& params) { return is_paired(params) ? 2 : 1; }
 
 MOEFUSE_INLINE bool splits_tiles(const LayerParams& params) {
   constexpr bool kMaySplit = kExperts.may_split_tiles();
@@ -17,7 +20,7 @@ MOEFUSE_INLINE bool splits_tiles(const LayerParams& params) {
 }
 
 MOEFUSE_INLINE bool is_self_routed(const LayerParams& params) {
-  return !kHasPeers && params.tokens <= kMaxSelfRoutedTokens;
+  return !kHasPeers && params.tokens <= kSelfRoutedTokens;
 }
 
 MOEFUSE_INLINE bool has_weights(int id) { return id != kSkipped && id < kExperts.num_experts; }
@@ -36,8 +39,8 @@ struct Board {
   int peer_tokens;
   bool has_lost_peer;
   // Used when the block routes the tokens itself.
-  int32_t ids[kMaxSelfRoutedTokens * kTopK];
-  float routing_weights[kMaxSelfRoutedTokens * kTopK];
+  int32_t ids[kSelfRoutedTokens * kTopK];
+  float routing_weights[kSelfRoutedTokens * kTopK];
 
   Barrier tile_posted[kTilesInFlight];
   Barrier tile_stored[kTilesInFlight];

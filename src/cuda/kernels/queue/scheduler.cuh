@@ -26,7 +26,7 @@ class Scheduler {
               .routed_gate_up_panels = share_of(kRoutedGateUpPanels),
               .shared_gate_up_panels = share_of(kSharedGateUpPanels),
               .down_panels = share_of(kDownPanels),
-              .workers = static_cast<int>(gridDim.x) >> params.paired};
+              .workers = static_cast<int>(gridDim.x) >> is_paired(params)};
     if constexpr (kHasPeers) fetch_items_ = count_fetch_items();
     __syncwarp();
   }
@@ -51,7 +51,7 @@ class Scheduler {
     // The partner has read its mail by then, since it too has asked for the next tile.
     if (number > 0) board_.tile_wanted.wait(number - 1);
     const int position = number == 0 ? board_.first_position : claim_position(params_);
-    if (params_.paired) board_.claimed_position.send(position);
+    if (is_paired(params_)) board_.claimed_position.send(position);
     return position;
   }
 
@@ -61,9 +61,11 @@ class Scheduler {
                                               : ceil_div(slots, kMaxSwappedTokens);
   }
 
-  // A pair takes the panels of a matrix two at a time, unless it splits each.
+  // A pair takes the panels of a matrix two at a time, unless it splits each. Lone blocks that
+  // split a panel each have an item.
   MOEFUSE_INLINE int share_of(int panels) const {
-    return params_.paired && !splits_tiles(params_) ? ceil_div(panels, 2) : panels;
+    if (!kIsHopper && splits_tiles(params_)) return 2 * panels;
+    return is_paired(params_) && !splits_tiles(params_) ? ceil_div(panels, 2) : panels;
   }
 
   MOEFUSE_INLINE int number_token_tiles() const {
@@ -134,8 +136,11 @@ class Scheduler {
     PairShare share = {
         place_in_expert(item.index - first_tile * items_per_tile, tiles, items_per_tile),
         splits_tiles(params_)};
-    if (params_.paired && !share.shares_weights)
+    if (is_paired(params_) && !share.shares_weights)
       share = share_of_pair(share.place, tiles, rank_in_cluster());
+    const int split_side = share.place.panel % 2;
+    if (!kIsHopper && splits_tiles(params_))
+      share = {{share.place.token_tile, share.place.panel / 2}, false};
     const int first = share.place.token_tile * params_.tile_tokens;
     const int tokens = share.place.panel < panels ? min(count - first, params_.tile_tokens) : 0;
 
@@ -157,6 +162,7 @@ class Scheduler {
     const bool is_first_expert = kHasShared ? is_shared : first_tile == 0;
     tile.trails =
         !kHasPeers && item.phase == Phase::kGateUp && !is_first_expert && staggers_experts(queue_);
+    if constexpr (!kIsHopper) tile.own_split_side = split_side;
     tile.expert = expert;
     tile.token_tile = first_tile + share.place.token_tile;
     tile.panel = share.place.panel;
@@ -182,7 +188,7 @@ class Scheduler {
 
   static MOEFUSE_INLINE void name_input_rows(bool rows_are_slots, int tokens, Tile& tile) {
 #pragma unroll
-    for (int first = 0; first < kTileTokens; first += kWarpSize) {
+    for (int first = 0; first < kMostTokens; first += kWarpSize) {
       const int row = first + lane_index();
       const uint32_t slot = tokens == 0 ? 0 : tile.slots[min(row, tokens - 1)];
       tile.input_rows[row] = rows_are_slots ? slot : slot / kTopK;
@@ -192,13 +198,13 @@ class Scheduler {
   MOEFUSE_INLINE void copy_slots(int expert, int first, int tokens, Tile& tile) const {
     const Workspace& workspace = params_.workspace;
     const int32_t* list = workspace.expert_slots + expert * workspace.slot_capacity + first;
-    int slots[kTileTokens / kWarpSize];
+    int slots[kMostTokens / kWarpSize];
 #pragma unroll
-    for (int i = 0; i < kTileTokens; i += kWarpSize) {
+    for (int i = 0; i < kMostTokens; i += kWarpSize) {
       slots[i / kWarpSize] = i + lane_index() < tokens ? list[i + lane_index()] : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kTileTokens; i += kWarpSize) {
+    for (int i = 0; i < kMostTokens; i += kWarpSize) {
       tile.slots[i + lane_index()] = slots[i / kWarpSize];
     }
   }

@@ -1,6 +1,7 @@
 // The unit of the experts' work, and what its bank's format makes of it. Needs `kExperts`.
 #pragma once
 
+#include "cuda/kernels/ptx/sync.cuh"
 #include "cuda/kernels/queue/schedule.h"
 #include "cuda/kernels/routing/choose.cuh"
 
@@ -14,6 +15,9 @@ constexpr int kDownPanels = ceil_div(kHidden, kPanelRows);
 
 constexpr int kRoutedGateUpPanels = gate_up_panels_of(kExperts.routed);
 constexpr int kSharedGateUpPanels = gate_up_panels_of(kExperts.shared);
+
+// Without `setmaxnreg`, a math warp has registers for half as many sums.
+constexpr int kMostTokens = kIsHopper ? kTileTokens : kMaxSwappedTokens;
 
 // Up to 128 slots of one expert, times 256 rows of its weights. A fetch tile has only `panel`, its
 // number, and `tokens`, the number of such tiles.
@@ -30,19 +34,22 @@ struct Tile {
   bool trails;
   // The scheduler saw that its rows were in memory.
   bool input_is_ready;
+  uint8_t own_split_side;
   int expert;
   // Numbered through the bank.
   int token_tile;
   int panel;
   // Zero for a panel past the matrix's end, which only keeps step with its partner.
   int tokens;
-  int slots[kTileTokens];
+  int slots[kMostTokens];
   // Each slot's row of x or of the intermediate. Entries past `tokens` are valid rows too, whose
   // products are never stored.
-  uint32_t input_rows[kTileTokens];
+  uint32_t input_rows[kMostTokens];
 
   MOEFUSE_INLINE bool is_shared() const { return kHasShared && in_shared_bank; }
   MOEFUSE_INLINE bool is_down() const { return phase == Phase::kDown; }
+  // Of a split tile: whether this block has each warp's upper rows (0) or its lower ones (1).
+  MOEFUSE_INLINE int split_side() const { return kIsHopper ? rank_in_cluster() : own_split_side; }
   MOEFUSE_INLINE int bank() const { return is_shared() ? kSharedBank : kRoutedBank; }
   MOEFUSE_INLINE int expert_width() const {
     return is_shared() ? kExperts.shared.width : kExperts.routed.width;
@@ -86,6 +93,11 @@ struct BankFormat {
   // the math warps' instructions would go to changing stages.
   static MOEFUSE_INLINE int steps_per_stage(const Tile& tile) {
     return kIsPacked && tile.may_double_stages ? 2 : 1;
+  }
+
+  // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then.
+  static MOEFUSE_INLINE bool streams(const Tile& tile) {
+    return tile.streams_weights && kRows != RowForm::kBf16ForNibbles;
   }
 
   static MOEFUSE_INLINE WeightLayout layout(const Tile& tile) {

@@ -114,11 +114,12 @@ class MmaLogits {
   static constexpr int kRuns = ceil_div(kInput.router_width, kLogitsRun);
   static constexpr int kMostRunsInWarp =
       kTileExperts > kMmaExperts ? 1 : kMmaExperts / kFewestTileExperts;
-  // Read in place, a row costs a request to L2 for each 32 bytes, and staged, for each line.
-  static constexpr bool kIsStaged = kMethod == LogitsMethod::kSmallMma && kInput.suits_wgmma();
-  static constexpr int kStagingWarps = kIsStaged ? kLayerWarps : 0;
   // The two octets of tokens, and the one of experts. The padding spreads the rows over the banks.
   using StagedRows = uint16_t[3][8][kLogitsRun + kMmaDepth];
+  // Read in place, a row costs a request to L2 for each 32 bytes, and staged, for each line.
+  static constexpr bool kIsStaged = kMethod == LogitsMethod::kSmallMma && kInput.suits_wgmma() &&
+                                    sizeof(Memory) >= (kLayerWarps + 1) * sizeof(StagedRows);
+  static constexpr int kStagingWarps = kIsStaged ? kLayerWarps : 0;
   static constexpr int kRunsAtOnce = (sizeof(Memory) - kStagingWarps * sizeof(StagedRows)) /
                                      sizeof(RunSums) / kMostRunsInWarp * kMostRunsInWarp;
   static constexpr int kLogitsPerThread = ceil_div(kTokens * kTileExperts, kLayerThreads);

@@ -63,14 +63,7 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
     }
     return;
   }
-  const auto operands = [&] {
-    if constexpr (F::kIsPacked) {
-      constexpr int kMostSteps = kTokens == kMaxNarrowTokens ? 2 : 1;
-      return PackedOperands<F, kSplit, kMostSteps>(params, tile);
-    } else {
-      return PlainOperands<F>(tile);
-    }
-  }();
+  const auto operands = operands_for<F, kTokens, kSplit>(params, tile);
   if constexpr (kTokens > kMaxNarrowTokens) {
     multiply_on_wgmma<F>(sums, operands, stage, steps);
   } else if (F::kIsPacked && uniform(tile.tokens) <= 8) {
@@ -78,10 +71,7 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
   } else {
     multiply_on_mma<F, 2>(sums, operands, stage, steps, per_stage);
   }
-#pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    sums.halves[half].for_each([&](float& sum, int, int, int) { sum *= operands.gain(half); });
-  }
+  apply_gains(sums, operands);
 }
 
 }  // namespace moefuse::cuda

@@ -79,9 +79,7 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
   const HalfLoader<F> first(params, tile, shares ? rank_in_cluster() : 0);
   const HalfLoader<F> second(params, tile, 1);
   const StepScales<F> scales(params, tile, lane % kHalves);
-  // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then.
-  const bool streams = tile.streams_weights && F::kRows != RowForm::kBf16ForNibbles;
-  const CachePolicy policy = streams ? CachePolicy::streaming() : CachePolicy::normal();
+  const CachePolicy policy = F::streams(tile) ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
   const int claiming_step = max((steps - 1) / per_stage - kClaimAhead, 0) * per_stage;

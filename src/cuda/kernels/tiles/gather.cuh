@@ -1,4 +1,5 @@
-// The two warps that fill the stages with tokens. Hopper's tensor memory accelerator cannot gather.
+// The two warps that fill the stages with tokens. Even Hopper's tensor memory accelerator cannot
+// gather.
 #pragma once
 
 #include "cuda/kernels/tiles/stages.cuh"
@@ -47,17 +48,17 @@ class TokenGather {
   }
 
  private:
-  using Part = SwizzledRows<kTileTokens>;
+  using Part = SwizzledRows<kMostTokens>;
   static constexpr int kVectors = Part::kVectorsPerRow;
   static constexpr int kRowsPerRound = kGatherThreads / kVectors;
-  static constexpr int kRounds = kTileTokens / kRowsPerRound;
+  static constexpr int kRounds = kMostTokens / kRowsPerRound;
   static_assert(kRowsPerRound % 8 == 0, "a thread's rows are all swizzled alike");
 
   static MOEFUSE_INLINE uint32_t thread() { return threadIdx.x % kGatherThreads; }
 
   MOEFUSE_INLINE void copy_scales(Cursor cursor) {
 #pragma unroll
-    for (int first = 0; first < kTileTokens; first += kGatherThreads) {
+    for (int first = 0; first < kMostTokens; first += kGatherThreads) {
       const int row = first + thread();
       if (row >= tokens_) break;
       copy_vector_async(shared_address(ring_.token_scales[cursor.scale_vector()][row]),

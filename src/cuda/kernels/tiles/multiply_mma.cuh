@@ -6,44 +6,52 @@
 
 namespace moefuse::cuda {
 
-// One step of a narrow tile, for its first `kOctets` octets of tokens.
-template <int kOctets, typename F, typename Operands, bool kSplit>
-MOEFUSE_INLINE void add_step(WeightRowSums<kMaxNarrowTokens, kSplit>& sums,
-                             const Operands& operands, const Stage& stage, TokenRows<F> rows,
-                             int step_in_stage) {
-  // A load brings both words of B for both octets.
+// One step, for the tile's first `kOctets` octets of tokens.
+template <int kOctets, typename F, typename Operands, int kTokens, bool kSplit>
+MOEFUSE_INLINE void add_step(WeightRowSums<kTokens, kSplit>& sums, Operands& operands,
+                             const Stage& stage, TokenRows<F> rows, int step_in_stage) {
+  // A load brings both words of B for two octets.
   const uint32_t token = lane_index() / 16 * 8 + lane_index() % 8;
   const uint32_t second = lane_index() / 8 % 2;
-#pragma unroll
+  // Given a whole step, ptxas decodes so far ahead that these spill without Hopper's registers.
+  constexpr bool kIsTight =
+      !kIsHopper && F::kIsPacked && (kTokens > 32 || F::kKind.has_zero_points);
+  constexpr int kUnroll = kIsTight ? 1 : F::kStepDepth / kSliceDepth;
+#pragma unroll kUnroll
   for (int index = 0; index < F::kStepDepth / kSliceDepth; ++index) {
     const Slice slice = operands.decode(stage, index);
 #pragma unroll
     for (int i = 0; i < kSliceProducts; ++i) {
       const int product = index * kSliceProducts + i;
       const uint4& vector = stage.weights[0].vector(token, product % kProductsInRow * 2 + second);
-      const RegisterOperand b = load_operand(shared_address(&vector) +
-                                             rows.offset(step_in_stage, product / kProductsInRow));
+      const uint32_t address =
+          shared_address(&vector) + rows.offset(step_in_stage, product / kProductsInRow);
+      RegisterOperand b;
 #pragma unroll
-      for (int n = 0; n < kOctets * kHalves; n += kSplit ? 2 : 1) {
-        mma_bf16(&sums.halves[n % 2].at(0, n / 2, 0), slice.halves[n % 2][i], b.words[n / 2 * 2],
-                 b.words[n / 2 * 2 + 1]);
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (octet % 2 == 0) b = load_operand(address + octet * sizeof(SwizzledRows<8>));
+#pragma unroll
+        for (int half = 0; half < (kSplit ? 1 : kHalves); ++half) {
+          mma_bf16(&sums.halves[half].at(0, octet, 0), slice.halves[half][i],
+                   b.words[octet % 2 * 2], b.words[octet % 2 * 2 + 1]);
+        }
       }
     }
   }
 }
 
-// For few tokens, where the decoding sets the pace. On mma no warp waits for another.
-template <typename F, int kOctets, typename Operands, bool kSplit>
-MOEFUSE_INLINE void multiply_on_mma(WeightRowSums<kMaxNarrowTokens, kSplit>& sums,
-                                    Operands operands, StageReader& stage, int steps,
-                                    int per_stage) {
+// No warp waits for another. So Hopper too has it for few tokens, where the decoding sets the pace.
+template <typename F, int kOctets, typename Operands, int kTokens, bool kSplit>
+MOEFUSE_INLINE void multiply_on_mma(WeightRowSums<kTokens, kSplit>& sums, Operands operands,
+                                    StageReader& stage, int steps, int per_stage) {
   const TokenRows<F> rows(per_stage);
 #pragma unroll 1
   for (; steps > 0; steps -= per_stage, stage.advance()) {
     operands.prepare(per_stage);
     stage.wait_without_wgmma();
 #pragma unroll 1
-    for (int i = 0; i < steps_in_stage<F>(steps, per_stage); ++i) {
+    for (int i = 0; i < (kTokens > kMaxNarrowTokens ? 1 : steps_in_stage<F>(steps, per_stage));
+         ++i) {
       operands.load(stage.current(), i);
       add_step<kOctets>(sums, operands, stage.current(), rows, i);
     }

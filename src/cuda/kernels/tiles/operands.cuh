@@ -1,8 +1,8 @@
 // From a stage's weights to the tensor cores' BF16 register operands.
 //
 // Each class is made for a tile. `prepare` is called before each stage has arrived. Each of the
-// stage's steps then calls `load`, and `decode` for each slice of its depth. The sums of a half are
-// multiplied by its `gain` in the end.
+// stage's steps then calls `load`, and `decode` for each slice of its depth in turn. The sums of a
+// half are multiplied by its `gain` in the end.
 #pragma once
 
 #include "cuda/kernels/formats/eight_bit.cuh"
@@ -104,21 +104,19 @@ class PackedOperands {
         shift_(F::matrix(params, tile, 0).scale_column_shift),
         column_(lane_in_quad() * kColumns),
         last_column_(tile.depth() - kColumns),
-        first_row_(fragment_row(kSplit ? rank_in_cluster() : 0)) {
+        first_row_(fragment_row(kSplit ? tile.split_side() : 0)) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       scales_[i] = F::scales(params, tile, half_of(i), row_of(i));
       // Or the compiler keeps it in parts, and adds them up in every step.
       asm("" : "+l"(scales_[i]));
-      if constexpr (F::kKind.has_zero_points) {
-        zero_points_[i] = F::zero_points(params, tile, half_of(i), row_of(i));
-        asm("" : "+l"(zero_points_[i]));
-      }
     }
-    load_scales();
+    if constexpr (kLooksAhead) load_scales();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const MatrixWeights& matrix = F::matrix(params, tile, half);
+      zero_points_[half] =
+          reinterpret_cast<const char*>(matrix.zero_points) - number_of(matrix.scales);
       globals_[half] = F::kKind.has_global_scale()
                            ? matrix.global_scales[tile.expert * matrix.global_scale_stride]
                            : 1.0F;
@@ -128,11 +126,12 @@ class PackedOperands {
   MOEFUSE_INLINE float gain(int half) const { return RowDecoder::kGain * globals_[half]; }
 
   MOEFUSE_INLINE void prepare(int steps_per_stage) {
+    if constexpr (!kLooksAhead) load_scales();
 #pragma unroll
     for (int i = 0; i < kMostSteps * kRows; ++i)
       current_[i / kRows][i % kRows] = next_[i / kRows][i % kRows];
     column_ += steps_per_stage * F::kStepDepth;
-    load_scales();
+    if constexpr (kLooksAhead) load_scales();
   }
 
   MOEFUSE_INLINE void load(const Stage& stage, int step_in_stage) {
@@ -149,7 +148,9 @@ class PackedOperands {
     for (int i = 0; i < kRows; ++i) codes_[i] = rows[4 * (half_of(i) * kHalfRows + row_of(i))];
   }
 
-  MOEFUSE_INLINE Slice decode(const Stage& /*stage*/, int index) const {
+  // The codes move down as they are used, so `index` need not be a constant.
+  MOEFUSE_INLINE Slice decode(const Stage& /*stage*/, uint32_t index) {
+    constexpr int kSliceWords = 4 * kSliceDepth / F::kStepDepth;
     Slice slice;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -158,6 +159,9 @@ class PackedOperands {
         slice.halves[i / 2][pair / 2].words[2 * (pair % 2) + i % 2] =
             decoders_[i].pair(codes_[i], 4 * index + pair);
       }
+#pragma unroll
+      for (int word = kSliceWords; word < 4; ++word)
+        codes_[i].words[word - kSliceWords] = codes_[i].words[word];
     }
     return slice;
   }
@@ -177,6 +181,9 @@ class PackedOperands {
   // A thread's share of a step.
   static constexpr int kColumns = F::kStepDepth / 4;
 
+  // Without Hopper's registers, a wide tile has none for the next stage's scales and zero points.
+  static constexpr bool kLooksAhead = kIsHopper || kMostSteps > 1 || !F::kKind.has_zero_points;
+
   struct ScaleBits {
     uint32_t scale;
     uint32_t zero_point;
@@ -185,6 +192,11 @@ class PackedOperands {
   static constexpr int half_of(int i) { return kSplit ? i : i / 2; }
   MOEFUSE_INLINE int row_of(int i) const { return first_row_ + (kSplit ? 0 : i % 2 * 8); }
 
+  // Counted from address 0.
+  MOEFUSE_INLINE uint64_t number_of(const void* scale) const {
+    return reinterpret_cast<uint64_t>(scale) >> (bytes_of(dtype_) / 2);
+  }
+
   // Past the end the tokens are zero, and the last scale will do.
   MOEFUSE_INLINE void load_scales() {
 #pragma unroll
@@ -192,9 +204,11 @@ class PackedOperands {
       const uint32_t block = min(column_ + step * F::kStepDepth, last_column_) >> shift_;
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        next_[step][i].scale = load_global_bits(scales_[i] + block * bytes_of(dtype_), dtype_);
+        const char* const scale = scales_[i] + block * bytes_of(dtype_);
+        next_[step][i].scale = load_global_bits(scale, dtype_);
         if constexpr (F::kKind.has_zero_points) {
-          next_[step][i].zero_point = load_global_bits(zero_points_[i] + block, DType::kU8);
+          next_[step][i].zero_point =
+              load_global_bits(zero_points_[half_of(i)] + number_of(scale), DType::kU8);
         }
       }
     }
@@ -206,7 +220,8 @@ class PackedOperands {
   int last_column_;
   int first_row_;
   const char* scales_[kRows];
-  const char* zero_points_[kRows];
+  // A scale's zero point lies this far on from its `number_of`, which takes fewer registers.
+  const char* zero_points_[kHalves];
   float globals_[kHalves];
   ScaleBits current_[kMostSteps][kRows];
   ScaleBits next_[kMostSteps][kRows];
@@ -230,6 +245,23 @@ MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile)
     prefetch_row(F::scales(params, tile, half, row), last_block * bytes_of(F::scale_dtype(tile)));
     if constexpr (F::kKind.has_zero_points)
       prefetch_row(F::zero_points(params, tile, half, row), last_block);
+  }
+}
+
+template <typename F, int kTokens, bool kSplit>
+MOEFUSE_INLINE auto operands_for(const LayerParams& params, const Tile& tile) {
+  if constexpr (F::kIsPacked) {
+    return PackedOperands < F, kSplit, kTokens == kMaxNarrowTokens ? 2 : 1 > (params, tile);
+  } else {
+    return PlainOperands<F>(tile);
+  }
+}
+
+template <typename Sums, typename Operands>
+MOEFUSE_INLINE void apply_gains(Sums& sums, const Operands& operands) {
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+    sums.halves[half].for_each([&](float& sum, int, int, int) { sum *= operands.gain(half); });
   }
 }
 

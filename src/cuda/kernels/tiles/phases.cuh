@@ -38,7 +38,7 @@ MOEFUSE_INLINE void set_up(const LayerParams& params, Board& board) {
     board.expert_counts[e] = 0;
   }
   __syncthreads();
-  if (params.paired) sync_cluster();
+  if (is_paired(params)) sync_cluster();
 }
 
 // The phases that come before the tiles, in which all warps are alike. `compute_logits(tile)` is a

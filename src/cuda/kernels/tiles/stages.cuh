@@ -1,5 +1,5 @@
 // The ring of stages in shared memory, which the feeding warps fill and the math warps empty.
-// A stage is three areas, each of 128 rows of 128 bytes:
+// A stage is three areas of 128-byte rows. Each has 128 rows, or the last 64 if tiles have no more:
 //
 //                              weights[0]       weights[1]       tokens
 //   16-bit, or FP8 tokens      first half       second half      tokens
@@ -8,17 +8,19 @@
 //   packed, in two steps       first step       second step      16 tokens of each step and part
 #pragma once
 
-#include "cuda/kernels/ptx/mma.cuh"
-#include "cuda/kernels/queue/board.cuh"
+#include "cuda/kernels/epilogue/sums.cuh"
 
 namespace moefuse::cuda {
 
-constexpr int kStages = 4;
-
 struct Stage {
   SwizzledRows<kHalfRows> weights[kHalves];
-  SwizzledRows<kTileTokens> tokens;
+  SwizzledRows<kMostTokens> tokens;
 };
+
+// As many as fit, up to four. The rest of the ring takes a kilobyte, and on Hopper its scales too.
+constexpr int kStages =
+    smaller(4, (kSharedBytes - sizeof(Board) - sizeof(Relay) - 1024) / sizeof(Stage));
+static_assert(kStages >= 2);
 
 // A tile's last stage may not be full.
 template <typename F>
@@ -30,14 +32,14 @@ MOEFUSE_INLINE int steps_in_stage(int steps_left, int steps_per_stage) {
 template <typename F>
 struct TokenRows {
   MOEFUSE_INLINE explicit TokenRows(int steps_per_stage)
-      : first(kPanelRows - (steps_per_stage > 1 ? 0 : F::kTokenParts - 1) * kTileTokens),
-        per_part(steps_per_stage > 1 ? kMaxNarrowTokens : kTileTokens) {}
+      : first(kPanelRows - (steps_per_stage > 1 ? 0 : F::kTokenParts - 1) * kMostTokens),
+        per_part(steps_per_stage > 1 ? kMaxNarrowTokens : kMostTokens) {}
 
   MOEFUSE_INLINE int row(int step_in_stage, int part) const {
     return first + (step_in_stage * F::kTokenParts + part) * per_part;
   }
   MOEFUSE_INLINE uint32_t offset(int step_in_stage, int part) const {
-    return row(step_in_stage, part) * SwizzledRows<kTileTokens>::kRowBytes;
+    return row(step_in_stage, part) * SwizzledRows<kMostTokens>::kRowBytes;
   }
 
   int first;
@@ -74,7 +76,7 @@ class Cursor {
 
 struct Ring {
   Stage stages[kStages];
-  alignas(16) float token_scales[kStages][kTileTokens][kScalesPerVector];
+  alignas(16) float token_scales[kStages][kIsHopper ? kMostTokens : 1][kScalesPerVector];
   alignas(8) float weight_scales[kStages][kHalves];
   Barrier full[kStages];
   Barrier empty[kStages];
@@ -119,6 +121,7 @@ class StageReader {
 
   // Tells each block that writes to this stage: lane r tells block r.
   MOEFUSE_INLINE void release() const {
+    if constexpr (!kIsHopper) return ring_->empty[cursor_.stage()].arrive_as_warp();
     __syncwarp();
     if (releases_) ring_->empty[cursor_.stage()].arrive_in_block(lane_);
   }
