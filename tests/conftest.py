@@ -15,7 +15,7 @@ def gpu_is_required():
     if "MOEFUSE_REQUIRE_GPU" in os.environ:
         return os.environ["MOEFUSE_REQUIRE_GPU"] != "0"
     query = "nvidia-smi --query-gpu=compute_cap --format=csv"
-    return "9.0" in subprocess.getoutput(query).splitlines()
+    return bool(re.search(r"^([89]|1[0-2])\.\d$", subprocess.getoutput(query), re.M))
 
 
 def forbid_skip(report):

@@ -40,13 +40,14 @@ MOEFUSE_FIELDS(ExpertsSpec, gate_up, down, activation, gate_up_scale, down_scale
 MOEFUSE_FIELDS(LayerSpec, router_weight, routing, experts, selection_bias, logit_bias, shared,
                shared_gate, expert_scale, expert_table, router_has_own_input)
 
-// Every field that is no spec itself and is present, under the name that errors give it. The shared
-// expert's start with "shared.".
+// Every field that is no spec itself, under the name that errors give it: `std::nullopt` if it is
+// absent. The shared expert's names start with "shared.".
 template <typename Field>
 void for_each_value(Field& field, const auto& visit, const std::string& prefix = "",
                     std::string_view name = "") {
   if constexpr (requires { field.has_value(); }) {
-    if (field) for_each_value(*field, visit, prefix, name);
+    if (field) return for_each_value(*field, visit, prefix, name);
+    visit(prefix + std::string(name), std::nullopt);
   } else if constexpr (std::is_class_v<Field> && !Is<Field, Tensor>) {
     const std::string inner = name == "shared" ? "shared." : prefix;
     visit_fields(

@@ -23,6 +23,8 @@ std::string text_of(const auto& value) {
     return fmt::format("{}", value);
 }
 
+std::string text_of(std::nullopt_t /*absent*/) { return "none"; }
+
 std::string text_of(const Tensor& tensor) {
   return fmt::format("{} {} on {}", to_string(tensor.dtype), to_string(tensor.shape),
                      tensor.device.kind == DeviceKind::kCpu ? "cpu" : "cuda");

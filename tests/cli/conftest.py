@@ -18,5 +18,5 @@ def cuda_libraries(tmp_path_factory):
 @pytest.fixture(params=["cpu", "cuda"])
 def command_device(request):
     if request.param == "cuda" and why_no_gpu():
-        pytest.skip(f"needs a Hopper GPU: {why_no_gpu()}")
+        pytest.skip(f"needs an NVIDIA GPU: {why_no_gpu()}")
     return request.param

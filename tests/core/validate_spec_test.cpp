@@ -149,10 +149,8 @@ TEST(ValidateExperts, Shapes) {
 }
 
 TEST(ValidateExperts, DTypesAndScales) {
-  EXPECT_EQ(experts([](auto& s) { s.gate_up.dtype = kI32; }),
-            "gate_up: expected dtype float32, float16, bfloat16, float8_e4m3fn, "
-            "float4_e2m1fn_x2, int4_x2, gguf_q8_0, gguf_q4_0, gguf_q4_k, gguf_q5_k, gguf_q6_k or "
-            "gguf_mxfp4, got int32");
+  EXPECT_THAT(experts([](auto& s) { s.gate_up.dtype = kI32; }),
+              testing::MatchesRegex("gate_up: expected dtype float32, float16, .*, got int32"));
   EXPECT_EQ(experts([](auto& s) { s.down.dtype = kBF16; }),
             "down: expected dtype float8_e4m3fn, like gate_up, got bfloat16");
   EXPECT_EQ(experts([](auto& s) { s.down_bias->dtype = kF8E4M3; }),

@@ -209,7 +209,7 @@ TEST(Agreement, EveryRankHearsOfADifference) {
       ThreadCollectives collectives(board, {index, 3}, {});
       EXPECT_THAT([&] { require_agreement(shard, "", collectives); },
                   ThrowsMessage<ArgumentError>(
-                      HasSubstr("on rank 0 and 'activation: swiglu, 1, 0, 7, false")));
+                      HasSubstr("'clamp: none' on rank 0 and 'clamp: 7' on rank 2")));
     });
   }
 }

@@ -8,6 +8,7 @@
 #include "cuda/runtime/device.h"
 #include "distributed/shards.h"
 #include "support/backends.h"
+#include "support/gpu.h"
 #include "support/specs.h"
 #include "support/tensors.h"
 
@@ -116,7 +117,14 @@ void expect_same_bits(const std::vector<LayerSpec>& on_host, int count, int call
   }
 }
 
-using PeersTest = BackendTest;
+template <typename Base>
+class OnHopper : public Base {
+  void SetUp() override {
+    if (const auto reason = why_skip_hopper()) GTEST_SKIP() << *reason;
+  }
+};
+
+using PeersTest = OnHopper<BackendTest>;
 MOEFUSE_TEST_ON(PeersTest, {gpu_backends().front()});
 
 TEST_P(PeersTest, LayersShareABufferAndGiveTheBitsOfOneDevice) {
@@ -226,7 +234,7 @@ struct RankCount {
   int count;
 };
 
-using ManyCallsTest = TableTest<RankCount>;
+using ManyCallsTest = OnHopper<TableTest<RankCount>>;
 MOEFUSE_TEST_TABLE(ManyCallsTest, std::vector<RankCount>({{"Two", 2}, {"Four", 4}, {"Eight", 8}}),
                    {gpu_backends().front()});
 

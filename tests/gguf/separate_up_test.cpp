@@ -60,7 +60,7 @@ TEST(SeparateUp, RefusesWhatDoesNotFit) {
   EXPECT_EQ(reason([](ExpertsSpec& s) { s.interleaved = true; }),
             "up: expected none with interleaved rows");
   EXPECT_EQ(reason([](ExpertsSpec& s) { s.up_scale = s.up; }),
-            "up_scale: expected none with bfloat16 weights");
+            "up_scale: expected none with bfloat16 weights, got shape [4, 96, 64]");
   EXPECT_EQ(reason([](ExpertsSpec& s) {
               s.activation = Activation::named("relu2");
               s.up.reset();

@@ -257,9 +257,7 @@ TEST(Planner, WhatTheGpuCannotRunFallsApartIntoSmallerGroups) {
   EXPECT_EQ(patterns_of(plan), "routing activation reduce");
   ASSERT_EQ(plan.declined.size(), 2U);
   for (const graph::NearMiss& miss : plan.declined) {
-    EXPECT_EQ(miss.reason,
-              "gate_up: expected bfloat16, float16, float8_e4m3fn, MXFP4 or INT4 weights on the "
-              "GPU, got float32");
+    EXPECT_EQ(miss.reason, "float32 weights: not implemented on the GPU, only on the CPU");
   }
 }
 

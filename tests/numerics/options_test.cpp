@@ -361,6 +361,7 @@ TEST_P(StorageTest, DoesNotChangeTheBits) {
   change_both(spec, {quantised(kF4E2M1x2, kF8E8M0, 1, 32)});
   expect_same(spec, {interleave});
   expect_same(spec, {part_up});
+  spec = random_layer(recipe, kBF16);
   change_both(spec, {nvfp4});
   expect_same(spec, {interleave});
   expect_same(spec, {part_up});

@@ -1,5 +1,7 @@
 """The one layer that these tests share, since each other one costs a compile on a GPU."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,8 +14,13 @@ BLOCK = 128
 ROUTING = moefuse.Routing(E, K, score="sigmoid", normalize=True, scale=2.5)
 
 needs_gpu = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
+    reason="needs an NVIDIA GPU",
+)
+on_hopper = pytest.mark.skipif(
+    os.environ.get("MOEFUSE_ARCH", "sm_90") != "sm_90"
+    or (torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)),
+    reason="only Hopper's kernel has this",
 )
 
 _ML_DTYPES = {torch.bfloat16: ml_dtypes.bfloat16, torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn}

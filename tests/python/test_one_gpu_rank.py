@@ -5,7 +5,16 @@ import torch
 import torch.distributed as dist
 
 import moefuse
-from small_layer import ROUTING, make_experts, make_layer, make_weights, needs_gpu, randn, tokens
+from small_layer import (
+    ROUTING,
+    make_experts,
+    make_layer,
+    make_weights,
+    needs_gpu,
+    on_hopper,
+    randn,
+    tokens,
+)
 
 pytestmark = needs_gpu
 
@@ -25,7 +34,9 @@ def spread_layer(weights, group, **options):
     return moefuse.Layer(router, ROUTING, make_experts(weights), bias, group=group, **options)
 
 
-@pytest.mark.parametrize("max_tokens", [None, 300], ids=["nccl", "symmetric-memory"])
+@pytest.mark.parametrize(
+    "max_tokens", [None, pytest.param(300, marks=on_hopper)], ids=["nccl", "symmetric-memory"]
+)
 def test_both_paths_give_the_bits_of_a_plain_layer(group, max_tokens):
     weights = make_weights(torch.Tensor.cuda)
     layer = spread_layer(weights, group, max_tokens=max_tokens)
@@ -36,6 +47,7 @@ def test_both_paths_give_the_bits_of_a_plain_layer(group, max_tokens):
     layer.check()
 
 
+@on_hopper
 def test_the_fast_path_is_captured_and_has_a_limit(group):
     weights, x = make_weights(torch.Tensor.cuda), tokens(9).cuda()
     layer = spread_layer(weights, group, max_tokens=300)
@@ -82,6 +94,7 @@ def program(deep_gemm, group):
     return y.double(), received
 
 
+@on_hopper
 def test_a_deep_gemm_program_runs_with_another_import(group):
     from moefuse.compat import deep_gemm
 
@@ -93,6 +106,7 @@ def test_a_deep_gemm_program_runs_with_another_import(group):
     assert received.tolist() == ids[ids >= 0].bincount().tolist()
 
 
+@on_hopper
 def test_deep_gemm_itself_gives_matching_output(group):
     from moefuse.compat import deep_gemm
 
@@ -104,6 +118,7 @@ def test_deep_gemm_itself_gives_matching_output(group):
     assert torch.equal(ours[1], theirs[1])
 
 
+@on_hopper
 @pytest.mark.parametrize("swap", ["0", "1"])
 @pytest.mark.parametrize(
     ("options", "activation"),

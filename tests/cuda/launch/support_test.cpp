@@ -38,7 +38,7 @@ TEST_F(GpuSupport, TakesExpertsWithOrWithoutARouter) {
 }
 
 TEST_F(GpuSupport, RefusesFloat32WeightsByName) {
-  expect_refused("gate_up: expected bfloat16, float16, float8_e4m3fn, MXFP4 or INT4 weights",
+  expect_refused("float32 weights: not implemented on the GPU",
                  [](ExpertsSpec& s) { s.gate_up.dtype = s.down.dtype = DType::kF32; });
 }
 

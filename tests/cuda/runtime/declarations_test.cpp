@@ -106,7 +106,7 @@ SAME_FUNCTION(rtc::Functions::get_log_size, nvrtcGetProgramLogSize);
 SAME_FUNCTION(rtc::Functions::get_log, nvrtcGetProgramLog);
 SAME_FUNCTION(rtc::Functions::get_cubin_size, nvrtcGetCUBINSize);
 SAME_FUNCTION(rtc::Functions::get_cubin, nvrtcGetCUBIN);
-static_assert(sizeof(rtc::Functions) == (1 + 8) * sizeof(void*), "add the new function above");
+static_assert(sizeof(rtc::Functions) == (1 + 10) * sizeof(void*), "add the new function above");
 
 static_assert(CUDA_SUCCESS == 0 && NVRTC_SUCCESS == 0);
 static_assert(cu::kErrorOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
