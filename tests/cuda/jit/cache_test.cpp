@@ -76,9 +76,10 @@ TEST_F(KernelCache, AnotherKeysEntryUnderTheSameNameIsRebuilt) {
 TEST_F(KernelCache, AnEntryThatIsCutShortIsRebuilt) {
   const Binary first = build();
   const fs::path entry = files().at(0);
-  const std::uintmax_t size = fs::file_size(entry);
-  for (const std::uintmax_t kept : {std::uintmax_t{0}, size / 2, size - 1, size + 1}) {
-    fs::resize_file(entry, kept);
+  for (std::size_t cut = 0; cut < 4; ++cut) {
+    // The log gives the time that compiling took, so each entry has its own size.
+    const std::uintmax_t size = fs::file_size(entry);
+    fs::resize_file(entry, std::array<std::uintmax_t, 4>{0, size / 2, size - 1, size + 1}[cut]);
     expect_one_rebuild(first.cubin);
   }
 }
