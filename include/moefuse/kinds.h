@@ -28,6 +28,19 @@ enum class DType : unsigned char {
   kI8,
   /// As a weight, it is stored as `value + 128`.
   kU8,
+  /// More of GGUF's formats.
+  kGgufQ4_1,
+  kGgufQ5_0,
+  kGgufQ5_1,
+  kGgufQ2_K,
+  kGgufQ3_K,
+  kGgufIQ4_NL,
+  kGgufIQ4_XS,
+  kGgufIQ3_S,
+  kGgufIQ3_XXS,
+  kGgufIQ2_S,
+  kGgufIQ2_XS,
+  kGgufIQ2_XXS,
 };
 
 namespace detail {
@@ -58,6 +71,18 @@ inline constexpr DTypeInfo kDTypes[] = {
     {"bool", 1},
     {"int8", 1},
     {"uint8", 1},
+    {"gguf_q4_1", 20, 32},
+    {"gguf_q5_0", 22, 32},
+    {"gguf_q5_1", 24, 32},
+    {"gguf_q2_k", 84, 256},
+    {"gguf_q3_k", 110, 256},
+    {"gguf_iq4_nl", 18, 32},
+    {"gguf_iq4_xs", 136, 256},
+    {"gguf_iq3_s", 110, 256},
+    {"gguf_iq3_xxs", 98, 256},
+    {"gguf_iq2_s", 82, 256},
+    {"gguf_iq2_xs", 74, 256},
+    {"gguf_iq2_xxs", 66, 256},
 };
 
 }  // namespace detail

@@ -55,6 +55,18 @@ inline constexpr auto kFormats = std::to_array<Format>({
     {"q5_k", DType::kGgufQ5_K, Scales::kInBlocks},
     {"q6_k", DType::kGgufQ6_K, Scales::kInBlocks},
     {"gguf_mxfp4", DType::kGgufMxfp4, Scales::kInBlocks},
+    {"q4_1", DType::kGgufQ4_1, Scales::kInBlocks},
+    {"q5_0", DType::kGgufQ5_0, Scales::kInBlocks},
+    {"q5_1", DType::kGgufQ5_1, Scales::kInBlocks},
+    {"q2_k", DType::kGgufQ2_K, Scales::kInBlocks},
+    {"q3_k", DType::kGgufQ3_K, Scales::kInBlocks},
+    {"iq4_nl", DType::kGgufIQ4_NL, Scales::kInBlocks},
+    {"iq4_xs", DType::kGgufIQ4_XS, Scales::kInBlocks},
+    {"iq3_s", DType::kGgufIQ3_S, Scales::kInBlocks},
+    {"iq3_xxs", DType::kGgufIQ3_XXS, Scales::kInBlocks},
+    {"iq2_s", DType::kGgufIQ2_S, Scales::kInBlocks},
+    {"iq2_xs", DType::kGgufIQ2_XS, Scales::kInBlocks},
+    {"iq2_xxs", DType::kGgufIQ2_XXS, Scales::kInBlocks},
 });
 
 // Null for a dtype that weights never have. Formats that share a code differ in their scales.

@@ -105,6 +105,16 @@ void check_activation(const Activation& activation, const std::string& prefix) {
   }
 }
 
+// The length of a last axis of `width` values.
+std::int64_t elements_in(const Argument& weights, std::string_view letter, std::int64_t width) {
+  const int packing = values_per_element(weights.tensor.dtype);
+  if (width % packing != 0) {
+    fail("{}: expected {} to be whole blocks of {} for {} weights, got {}", weights.name, letter,
+         packing, to_string(weights.tensor.dtype), width);
+  }
+  return width / packing;
+}
+
 void check_down(const Argument& down, const Argument& gate_up, std::int64_t hidden,
                 std::int64_t inner) {
   const DType first = gate_up.tensor.dtype;
@@ -114,13 +124,8 @@ void check_down(const Argument& down, const Argument& gate_up, std::int64_t hidd
   };
   const bool may_differ = (is_gguf(first) || is_gguf(own)) && mixes(first) && mixes(own);
   if (!may_differ) down.has_dtype_of(gate_up);
-  const int packing = values_per_element(own);
-  if (inner % packing != 0) {
-    fail("{}: expected I to be whole blocks of {} for {} weights, got {}", down.name, packing,
-         to_string(own), inner);
-  }
-  down.has_shape({gate_up.tensor.shape[0], hidden, inner / packing},
-                 fmt::format("[E, H, {}]", packed_axis("I", packing)))
+  down.has_shape({gate_up.tensor.shape[0], hidden, elements_in(down, "I", inner)},
+                 fmt::format("[E, H, {}]", packed_axis("I", values_per_element(own))))
       .is_on_device_of(gate_up);
   check_storage(down);
 }
@@ -158,7 +163,10 @@ void check_up(const ExpertsSpec& spec, const Argument& gate, const std::string& 
          spec.interleaved ? "interleaved rows" : "an activation that has no gate");
   }
   const Argument up{name, *spec.up};
-  up.has_dtype_of(gate).has_shape(gate.tensor.shape, "of the gate").is_on_device_of(gate);
+  if (!is_gguf(gate.tensor.dtype) || !is_gguf(up.tensor.dtype)) up.has_dtype_of(gate);
+  Dims shape = gate.tensor.shape;
+  shape[2] = elements_in(up, "H", shape[2] * values_per_element(gate.tensor.dtype));
+  up.has_shape(shape, "of the gate").is_on_device_of(gate);
   check_storage(up);
   if (!spec.gate_up_scale) return;
   const std::string scale_name = prefix + "gate_up_scale";

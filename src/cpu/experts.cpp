@@ -74,6 +74,22 @@ void add_bias(const std::optional<Tensor>& biases, int expert, std::int64_t firs
   }
 }
 
+// Writes rows of `weights` from `first_row` on, times row `row_of_input(i)` of `floats` or of
+// `groups`, to row i of `out`.
+void multiply_rows(const Weights& weights, std::int64_t first_row, const Rows& floats,
+                   Int8Store& groups, const auto& row_of_input, const Rows& out) {
+  if (is_gguf(weights.dtype)) {
+    std::array<const Int8Group*, kMaxInputs> inputs;
+    for (std::int64_t i = 0; i < out.count; ++i) inputs[i] = groups[row_of_input(i)];
+    multiply_int8(weights, first_row, std::span(inputs).first(out.count), out);
+  } else {
+    std::array<const float*, kMaxInputs> inputs;
+    for (std::int64_t i = 0; i < out.count; ++i) inputs[i] = floats[row_of_input(i)].data();
+    multiply(
+        {weights, first_row, out.width, std::span(inputs).first(out.count), out.data, out.stride});
+  }
+}
+
 // How many groups a row has at 8 bits, or 0 if its projection takes FP32.
 std::int64_t groups_for(const Projection& projection) {
   return is_gguf(projection.weights.dtype) ? projection.columns() / kGroupSize : 0;
@@ -91,16 +107,16 @@ std::int64_t ExpertPass::bytes_per_slot(const Bank& bank) {
 void ExpertPass::run(const Bank& bank, const Rows& x, std::span<const Slot> slots) {
   slots_ = slots;
   slots_per_token_ = std::ssize(slots) / x.count;
-  group_by_expert(bank, x);
-  const std::int64_t rows = std::ssize(input_of_row_);
+  x_ = x;
+  group_by_expert(bank);
+  const std::int64_t rows = std::ssize(token_of_row_);
   hidden_ = hidden_store_.take(is_gguf(bank.down.weights.dtype) ? 0 : rows, bank.expert_width());
   outputs_ = output_store_.take(rows, bank.hidden_width());
-  int8_inputs_.reset(rows, groups_for(bank.up));
+  int8_x_.reset(x.count, groups_for(bank.up));
   int8_hidden_.reset(rows, groups_for(bank.down));
 
   if (is_gguf(bank.up.weights.dtype)) {
-    parallel_for(std::ssize(batches_), 1,
-                 [&](std::int64_t i) { quantise_inputs(batches_[i], x.width); });
+    parallel_for(x.count, kTokenGrain, [&](std::int64_t t) { quantise(x[t], int8_x_[t]); });
   }
   for_each_task(std::ssize(batches_), hidden_.width, [&](auto batch, auto first, auto columns) {
     const std::int64_t step =
@@ -114,13 +130,13 @@ void ExpertPass::run(const Bank& bank, const Rows& x, std::span<const Slot> slot
   });
   parallel_for(outputs_.count - first_identity_row_, kTokenGrain, [&](std::int64_t i) {
     const std::int64_t row = first_identity_row_ + i;
-    std::copy_n(input_of_row_[row], outputs_.width, outputs_[row].data());
+    std::ranges::copy(x[token_of_row_[row]], outputs_[row].begin());
   });
   if (bank.weight_on_input) std::fill_n(weight_of_row_.begin(), first_identity_row_, 1.0F);
 }
 
 // A counting sort.
-void ExpertPass::group_by_expert(const Bank& bank, const Rows& x) {
+void ExpertPass::group_by_expert(const Bank& bank) {
   std::array<std::int64_t, kMaxExperts> counts{};
   for (const Slot& slot : slots_) {
     if (slot.expert != Slot::kSkipped) ++counts[slot.expert];
@@ -146,19 +162,12 @@ void ExpertPass::group_by_expert(const Bank& bank, const Rows& x) {
   }
   row_of_slot_.resize(slots_.size());
   weight_of_row_.resize(rows);
-  input_of_row_.resize(rows);
+  token_of_row_.resize(rows);
   for (std::int64_t i = 0; i < std::ssize(slots_); ++i) {
     if (slots_[i].expert == Slot::kSkipped) continue;
     row_of_slot_[i] = next_row[slots_[i].expert]++;
-    input_of_row_[row_of_slot_[i]] = x[i / slots_per_token_].data();
+    token_of_row_[row_of_slot_[i]] = i / slots_per_token_;
     weight_of_row_[row_of_slot_[i]] = slots_[i].weight;
-  }
-}
-
-void ExpertPass::quantise_inputs(const Batch& batch, std::int64_t width) {
-  const Int8Batch groups = int8_inputs_.batch(batch.first, batch.size);
-  for (std::int64_t row = 0; row < batch.size; ++row) {
-    quantise({input_of_row_[batch.first + row], static_cast<std::size_t>(width)}, groups, row, 0);
   }
 }
 
@@ -170,14 +179,9 @@ void ExpertPass::project_up(const Bank& bank, const Batch& batch, std::int64_t f
   const std::int64_t step = bank.interleaved ? 2 : 1;
   const auto project = [&](const Projection& projection, float* out) {
     const Rows rows{out, batch.size, step * columns, stride};
-    const Weights weights = weights_of(projection, batch.expert);
-    if (is_gguf(weights.dtype)) {
-      multiply_int8(weights, step * first_column, int8_inputs_.batch(batch.first, batch.size),
-                    rows);
-    } else {
-      multiply({weights, step * first_column, rows.width,
-                std::span(input_of_row_).subspan(batch.first, batch.size), out, stride});
-    }
+    multiply_rows(
+        weights_of(projection, batch.expert), step * first_column, x_, int8_x_,
+        [&](std::int64_t i) { return token_of_row_[batch.first + i]; }, rows);
     apply_global_scale(projection.global_scale, batch.expert, rows);
     // The product is linear, so the input's weight can wait until now.
     for (std::int64_t row = 0; bank.weight_on_input && row < rows.count; ++row) {
@@ -196,24 +200,16 @@ void ExpertPass::project_up(const Bank& bank, const Batch& batch, std::int64_t f
                                         ? std::span(unrounded).first(columns)
                                         : hidden_[batch.first + row].subspan(first_column, columns);
     activate_row(bank.activation, values, values + first_up, step, hidden);
-    if (is_rounded)
-      quantise(hidden, int8_hidden_.batch(batch.first, batch.size), row, first_column);
+    if (is_rounded) quantise(hidden, int8_hidden_[batch.first + row] + first_column / kGroupSize);
   }
 }
 
 void ExpertPass::project_down(const Bank& bank, const Batch& batch, std::int64_t first_column,
                               std::int64_t columns) {
-  const Weights weights = weights_of(bank.down, batch.expert);
   const Rows out{&outputs_[batch.first][first_column], batch.size, columns, outputs_.stride};
-  if (is_gguf(weights.dtype)) {
-    multiply_int8(weights, first_column, int8_hidden_.batch(batch.first, batch.size), out);
-  } else {
-    std::array<const float*, kMaxInputs> inputs;
-    for (std::int64_t row = 0; row < batch.size; ++row)
-      inputs[row] = hidden_[batch.first + row].data();
-    multiply({weights, first_column, out.width, std::span(inputs).first(batch.size), out.data,
-              out.stride});
-  }
+  multiply_rows(
+      weights_of(bank.down, batch.expert), first_column, hidden_, int8_hidden_,
+      [&](std::int64_t i) { return batch.first + i; }, out);
   apply_global_scale(bank.down.global_scale, batch.expert, out);
   add_bias(bank.down.bias, batch.expert, first_column, out);
 }

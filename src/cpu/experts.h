@@ -30,8 +30,7 @@ class ExpertPass {
     std::int64_t size;
   };
 
-  void group_by_expert(const Bank& bank, const Rows& x);
-  void quantise_inputs(const Batch& batch, std::int64_t width);
+  void group_by_expert(const Bank& bank);
   void project_up(const Bank& bank, const Batch& batch, std::int64_t first_column,
                   std::int64_t columns);
   void project_down(const Bank& bank, const Batch& batch, std::int64_t first_column,
@@ -41,17 +40,18 @@ class ExpertPass {
   std::int64_t slots_per_token_ = 0;
   // Each slot that is not skipped has a row, and rows are sorted by expert.
   std::vector<std::int64_t> row_of_slot_;
-  std::vector<const float*> input_of_row_;
+  std::vector<std::int64_t> token_of_row_;
   // What is still to be multiplied in: 1, once a weight has gone on the input.
   std::vector<float> weight_of_row_;
   std::int64_t first_identity_row_ = 0;
   std::vector<Batch> batches_;
+  Rows x_;
   Rows hidden_;
   Rows outputs_;
   RowStore hidden_store_;
   RowStore output_store_;
-  // What projections in GGUF formats read in place of the inputs and of `hidden_`.
-  Int8Store int8_inputs_;
+  // What projections in GGUF formats read in place of `x_` and of `hidden_`.
+  Int8Store int8_x_;
   Int8Store int8_hidden_;
 };
 

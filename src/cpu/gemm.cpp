@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <array>
-#include <string>
 
-#include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/targets.h"
 
@@ -306,10 +304,6 @@ void multiply_on_target(const Product& product) {
                                [&]<DType kCode>() { multiply_as<Decoder<kCode>>(product); });
 }
 
-const char* target_name() {
-  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
-}
-
 }  // namespace moefuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -317,11 +311,8 @@ HWY_AFTER_NAMESPACE();
 namespace moefuse::cpu {
 
 HWY_EXPORT(multiply_on_target);
-HWY_EXPORT(target_name);
 
 void multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(multiply_on_target)(product); }
-
-std::string instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
 }  // namespace moefuse::cpu
 #endif

@@ -2,10 +2,16 @@
 // weights need no repacking, a run is decoded once for all inputs, and no sum crosses lanes. A
 // run's products add up exactly as integers, and the runs are added in FP32 from left to right,
 // whatever the batch.
+// Only this file has a use for AVX-512's VNNI and VBMI.
+#define HWY_WANT_AVX3_DL
+
 #include "cpu/int8.h"
 
 #include <algorithm>
+#include <string>
+#include <utility>
 
+#include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/targets.h"
 #include "math/quantize.h"
@@ -16,7 +22,9 @@
 // These must follow foreach_target.h.
 #include <hwy/highway.h>
 
-#include "cpu/formats/gguf-inl.h"
+#include "cpu/formats/gguf/i_quants-inl.h"
+#include "cpu/formats/gguf/k_quants-inl.h"
+#include "cpu/formats/gguf/small_blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
@@ -26,9 +34,7 @@ constexpr int kLineBytes = 64;
 // A tile's eight partial sums hide the latency of the products, and leave registers for the rest.
 constexpr int kTileVectors = 2;
 constexpr int kTileInputs = 4;
-// The widest block.
-constexpr int kPanelColumns = 256;
-constexpr int kMostStreamedInputs = 4;
+constexpr int kPanelRuns = 8;
 
 // Compared as integers, so that NaN is the largest and reaches the scale.
 HWY_INLINE float largest_magnitude(const float* values) {
@@ -39,49 +45,77 @@ HWY_INLINE float largest_magnitude(const float* values) {
   return math::from_bits(hn::GetLane(hn::MaxOfLanes(Ints(), largest)));
 }
 
+HWY_INLINE void add_up(Int8Group& group) {
+  // Node n has the children 2n + 1 and 2n + 2, and sums for the two halves of a word.
+  std::array<std::array<int, 2>, 7> tree;
+#pragma GCC unroll 7
+  for (int n = 6; n >= 0; --n) {
+    for (int half = 0; half < 2; ++half) {
+      if (n < 3) {
+        tree[n][half] = tree[2 * n + 1][half] + tree[2 * n + 2][half];
+      } else {
+        const std::int8_t* codes = &group.codes[8 * (n - 3) + 2 * half];
+        tree[n][half] = codes[0] + codes[1] + codes[4] + codes[5];
+      }
+    }
+    group.negated_sums[n] = partial_word(-tree[n][0], -tree[n][1]);
+    if (n < 3) group.sums[n] = static_cast<float>(tree[n][0] + tree[n][1]);
+  }
+}
+
 HWY_INLINE void quantise_group(const float* values, Int8Group& group) {
   const float largest = std::max(largest_magnitude(values), math::kSmallestGroupMax);
   const Vector multiplier = hn::Set(Floats(), math::kInt8Max / largest);
-  for (int half = 0; half < 2; ++half) {
-    IntVector sums = hn::Zero(Ints());
-    for (int i = half * kGroupSize / 2; i < (half + 1) * kGroupSize / 2; i += kLanes) {
-      const IntVector codes = hn::NearestInt(hn::Mul(hn::LoadU(Floats(), values + i), multiplier));
-      hn::StoreU(hn::DemoteTo(LanesOf<std::int8_t>(), codes), LanesOf<std::int8_t>(),
-                 &group.codes[i]);
-      sums = hn::Add(sums, codes);
-    }
-    group.half_sums[half] = static_cast<float>(hn::GetLane(hn::SumOfLanes(Ints(), sums)));
+  for (int i = 0; i < kGroupSize; i += kLanes) {
+    const IntVector codes = hn::NearestInt(hn::Mul(hn::LoadU(Floats(), values + i), multiplier));
+    hn::StoreU(hn::DemoteTo(LanesOf<std::int8_t>(), codes), LanesOf<std::int8_t>(),
+               &group.codes[i]);
   }
-  group.sum = group.half_sums[0] + group.half_sums[1];
   group.scale = largest * (1.0F / math::kInt8Max);
+  add_up(group);
 }
 
 template <typename Lanes, int kInputs, int kVectors>
 using Tile = std::array<std::array<Lanes, kVectors>, kInputs>;
 
-// The exact sum of codes times inputs, for runs that start at `first` in the inputs' groups.
+// What the partial sum that begins at `word` starts from, so that the codes' zero drops out of it.
+template <typename Decoded>
+HWY_INLINE hn::Vec<Partial> first_partial(const Int8Group& input, int word) {
+  if constexpr (Decoded::kZero == 0) {
+    return hn::Zero(Partial());
+  } else {
+    const std::uint32_t sums = input.negated_sums[(8 + word) / Decoded::kStep - 1];
+    return hn::ShiftLeft<std::countr_zero(Decoded::kZero)>(
+        hn::BitCast(Partial(), hn::Set(Words(), sums)));
+  }
+}
+
+// The sums of scaled codes times the inputs' codes. `codes(v, word)` are those of `runs[v]`.
 template <int kInputs, int kVectors, typename Decoded>
-HWY_INLINE Tile<IntVector, kInputs, kVectors> dot(const Decoded* runs, const Int8Group* inputs,
-                                                  int first) {
-  constexpr int kWords = Decoded::kColumns / 4;
-  constexpr int kStep = std::min(kWords, words_in_partial(Decoded::kLargestCode));
+HWY_INLINE Tile<Total, kInputs, kVectors> dot(const Decoded* runs, const auto& codes,
+                                              const Int8Group* const* inputs, std::int64_t group) {
+  constexpr int kStep = Decoded::kStep;
+  // Short sums are finished one input at a time, which leaves the registers to the totals.
+  constexpr int kAtOnce = kStep <= 2 ? kStep : 1;
   Tile<hn::Vec<Partial>, kInputs, kVectors> partials;
-  Tile<IntVector, kInputs, kVectors> totals;
-#pragma GCC unroll 8
-  for (int word = 0; word < kWords; ++word) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kInputs; ++i) {
-      const WordVector four = hn::Set(Words(), load_word(&inputs[i].codes[first + 4 * word]));
+  Tile<Total, kInputs, kVectors> totals;
+#pragma GCC unroll 32
+  for (int n = 0; n < 8 * kInputs; ++n) {
+    const int word = n / (kAtOnce * kInputs) * kAtOnce + n % kAtOnce;
+    const int i = n / kAtOnce % kInputs;
+    const Int8Group& input = inputs[i][group];
+    const WordVector four = hn::Set(Words(), load_word(&input.codes[4 * word]));
 #pragma GCC unroll 2
-      for (int v = 0; v < kVectors; ++v) {
-        auto& partial = partials[i][v];
-        partial = add_products<Decoded::kLargestCode>(
-            word % kStep == 0 ? hn::Zero(Partial()) : partial, runs[v].codes[word], four);
-        keep_in_order(partial);
-        if ((word + 1) % kStep != 0 && word + 1 != kWords) continue;
-        totals[i][v] = word < kStep ? widen(partial) : hn::Add(totals[i][v], widen(partial));
-        if constexpr (kStep == 1) keep_in_order(totals[i][v]);
-      }
+    for (int v = 0; v < kVectors; ++v) {
+      auto& partial = partials[i][v];
+      partial = add_products<Decoded::kIsSigned>(
+          word % kStep == 0 ? first_partial<Decoded>(input, word) : partial, codes(v, word), four);
+      keep_in_order(partial);
+      if ((word + 1) % kStep != 0) continue;
+      const int part = word * Decoded::kParts / 8;
+      totals[i][v] = word < kStep ? runs[v].scales.start(partial, part)
+                                  : runs[v].scales.add(totals[i][v], partial, part);
+      keep_in_order(totals[i][v]);
     }
   }
   return totals;
@@ -89,147 +123,184 @@ HWY_INLINE Tile<IntVector, kInputs, kVectors> dot(const Decoded* runs, const Int
 
 // `sums` has `kVectors` for each input.
 template <int kInputs, int kVectors, typename Decoded>
-HWY_INLINE void add_runs(const Decoded* runs, const Int8Group* inputs, std::int64_t column,
-                         Vector* sums) {
-  const int first = Decoded::kColumns == kGroupSize ? 0 : static_cast<int>(column % kGroupSize);
-  const auto products = dot<kInputs, kVectors>(runs, inputs, first);
+HWY_INLINE void add_runs(const Decoded* runs, const auto& codes, const Int8Group* const* inputs,
+                         std::int64_t group, Vector* sums) {
+  const auto totals = dot<kInputs, kVectors>(runs, codes, inputs, group);
 #pragma GCC unroll 4
   for (int i = 0; i < kInputs; ++i) {
-    const Int8Group& input = inputs[i];
-    const Vector scale = hn::Set(Floats(), input.scale);
-    const Vector sum = hn::Set(Floats(), Decoded::kColumns == kGroupSize
-                                             ? input.sum
-                                             : input.half_sums[first / Decoded::kColumns]);
+    const Int8Group& input = inputs[i][group];
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; ++v) {
-      Vector term = hn::Mul(hn::ConvertTo(Floats(), products[i][v]), runs[v].scale);
-      if constexpr (Decoded::kLargestCode != kSignedCodes) {
-        term = hn::NegMulAdd(runs[v].offset, sum, term);
+      Vector term = runs[v].scales.finish(totals[i][v]);
+      if constexpr (Decoded::kHasOffsets) {
+        for (int part = 0; part < Decoded::kParts; ++part) {
+          const Vector sum = hn::Set(Floats(), input.sums[Decoded::kParts - 1 + part]);
+          term = hn::NegMulAdd(runs[v].offsets[part], sum, term);
+        }
       }
-      sums[i * kVectors + v] = hn::MulAdd(term, scale, sums[i * kVectors + v]);
+      Vector sum = hn::MulAdd(term, hn::Set(Floats(), input.scale), sums[i * kVectors + v]);
+      keep_in_order(sum);
+      sums[i * kVectors + v] = sum;
     }
   }
 }
 
-// With few inputs memory is the limit, and runs are used as they are decoded. The lanes' rows are
-// `spacing` apart, so that each lane reads one long stream, which the hardware prefetches.
-template <typename Format, int kInputs>
-HWY_NOINLINE void stream_rows(ByteRows rows, std::int64_t blocks, const Int8Group* groups,
-                              const Rows& out, std::int64_t n, std::int64_t spacing) {
-  std::array<Vector, kInputs> sums;
-  sums.fill(hn::Zero(Floats()));
-  const auto use = [&](const typename Format::Decoded& run, int column)
-      __attribute__((always_inline)) {
-    add_runs<kInputs, 1>(&run, groups + column / kGroupSize * kInputs, column, sums.data());
+template <DType kCode>
+constexpr int kBlockBytes = detail::kDTypes[static_cast<int>(kCode)].bytes;
+template <DType kCode>
+constexpr int kBlockRuns = values_per_element(kCode) / kGroupSize;
+
+template <DType kCode>
+HWY_INLINE void decode_runs(ByteRows rows, std::int64_t runs, const auto& use) {
+  for (; runs > 0; runs -= kBlockRuns<kCode>, rows.first += kBlockBytes<kCode>) {
+    Gguf<kCode>::decode(rows, use);
+  }
+}
+
+// With one input memory is the limit, and runs are used as they are decoded. `ahead` is where the
+// next call's rows start.
+template <DType kCode>
+HWY_NOINLINE Vector stream_rows(ByteRows rows, std::int64_t runs, const Int8Group* input,
+                                const std::uint8_t* ahead) {
+  Vector sum = hn::Zero(Floats());
+  const auto use = [&](const typename Gguf<kCode>::Decoded& run, const auto& codes) MOEFUSE_LAMBDA {
+    constexpr int kRunBytes = kLanes * kBlockBytes<kCode> / kBlockRuns<kCode>;
+#pragma GCC unroll 16
+    for (int i = 0; i < kRunBytes; i += kLineBytes) __builtin_prefetch(ahead + i);
+    ahead += kRunBytes;
+    add_runs<1, 1>(
+        &run, [&](int /*vector*/, int word) MOEFUSE_LAMBDA { return codes(word); }, &input, 0,
+        &sum);
+    ++input;
   };
-  for (std::int64_t block = 0; block < blocks; ++block) {
-    Format::decode(rows, use);
-    rows.first += Format::kBytes;
-    groups += Format::kColumns / kGroupSize * kInputs;
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < kInputs; ++i) {
-    std::array<float, kLanes> lanes;
-    hn::StoreU(sums[i], Floats(), lanes.data());
-    for (int lane = 0; lane < kLanes; ++lane) out[i][n + lane * spacing] = lanes[lane];
-  }
+  decode_runs<kCode>(rows, runs, use);
+  return sum;
 }
 
-template <typename Decoded>
-HWY_NOINLINE void add_to_all(const Decoded* runs, Int8Batch inputs, std::int64_t column,
-                             Vector* sums) {
-  const Int8Group* groups = inputs.at_column(column);
-  std::int64_t i = 0;
-  for (; i + kTileInputs <= inputs.rows; i += kTileInputs) {
-    // Hides that the runs stay the same, or GCC holds them in registers and spills the sums.
-    asm volatile("" : "+r"(runs));
-    add_runs<kTileInputs, kTileVectors>(runs, groups + i, column, sums + i * kTileVectors);
-  }
-  asm volatile("" : "+r"(runs));
-  with_constant<kTileInputs - 1>(
-      inputs.rows - i, [&]<int kInputs>() __attribute__((always_inline)) {
-        add_runs<kInputs, kTileVectors>(runs, groups + i, column, sums + i * kTileVectors);
-      });
-}
+// Asks for the next rows a little at a time, so that memory works while the arithmetic does.
+struct Lookahead {
+  const std::uint8_t* next;
+  std::int64_t step;
 
-// Assigning the whole would go through the stack and a string instruction.
+  HWY_INLINE void advance() {
+    for (std::int64_t i = 0; i < step; i += kLineBytes) __builtin_prefetch(next + i);
+    next += step;
+  }
+  // Hands over the next `steps`.
+  HWY_INLINE Lookahead take(std::int64_t steps) {
+    return {std::exchange(next, next + steps * step), step};
+  }
+};
+
+// Decoded runs of adjacent rows.
 template <typename Decoded>
-HWY_INLINE void copy_run(const Decoded& from, Decoded& to) {
+struct Panel {
+  std::array<std::array<EightWords, kTileVectors>, kPanelRuns> codes;
+  std::array<std::array<Decoded, kTileVectors>, kPanelRuns> runs;
+};
+
+template <DType kCode>
+HWY_NOINLINE void decode_panel(ByteRows rows, std::int64_t runs,
+                               Panel<typename Gguf<kCode>::Decoded>& panel, int vector,
+                               Lookahead ahead) {
+  std::int64_t done = 0;
+  const auto keep = [&](const typename Gguf<kCode>::Decoded& run, const auto& codes)
+                        MOEFUSE_LAMBDA {
+                          ahead.advance();
 #pragma GCC unroll 8
-  for (std::size_t i = 0; i < from.codes.size(); ++i) to.codes[i] = from.codes[i];
-  to.scale = from.scale;
-  to.offset = from.offset;
+                          for (int word = 0; word < 8; ++word)
+                            panel.codes[done][vector][word] = codes(word);
+                          panel.runs[done++][vector] = run;
+                        };
+  decode_runs<kCode>(rows, runs, keep);
 }
 
-// With many inputs arithmetic is the limit, and a panel of adjacent rows is decoded once for all.
-template <typename Format>
-HWY_NOINLINE void multiply_rows(ByteRows rows, std::int64_t width, Int8Batch inputs,
-                                const Rows& out, std::int64_t n) {
-  using Decoded = typename Format::Decoded;
-  constexpr int kRunBytes =
-      kTileVectors * kLanes * Format::kBytes * Decoded::kColumns / Format::kColumns;
-  std::array<std::array<Decoded, kTileVectors>, kPanelColumns / Decoded::kColumns> panel;
+template <int kInputs, typename Decoded>
+HWY_NOINLINE void add_panel(const Panel<Decoded>& panel, std::int64_t first_run, std::int64_t runs,
+                            const Int8Group* const* all_inputs, Vector* all_sums, Lookahead ahead) {
+  std::array<const Int8Group*, kInputs> inputs;
+  std::array<Vector, kInputs * kTileVectors> sums;
+  for (int i = 0; i < kInputs; ++i) inputs[i] = all_inputs[i] + first_run;
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = all_sums[i];
+  for (std::int64_t run = 0; run < runs; ++run) {
+    ahead.advance();
+    const auto codes = [&](int v, int word) MOEFUSE_LAMBDA { return panel.codes[run][v][word]; };
+    add_runs<kInputs, kTileVectors>(panel.runs[run].data(), codes, inputs.data(), run, sums.data());
+  }
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < sums.size(); ++i) all_sums[i] = sums[i];
+}
+
+// With more inputs, a panel is decoded once for all of them.
+template <typename Decoded>
+HWY_NOINLINE void multiply_panels(void (*decode)(ByteRows, std::int64_t, Panel<Decoded>&, int,
+                                                 Lookahead),
+                                  ByteRows rows, std::int64_t row_bytes, std::int64_t runs,
+                                  Int8Inputs inputs, const Rows& out) {
+  constexpr std::int64_t kRows = kTileVectors * kLanes;
+  const std::int64_t count = std::ssize(inputs);
+  const std::int64_t panel_bytes = row_bytes * kPanelRuns / runs;
+  const std::int64_t step =
+      ceil_div(kRows * row_bytes, runs * (kTileVectors + ceil_div(count, kTileInputs)));
+  Panel<Decoded> panel;
   std::array<Vector, kMaxInputs * kTileVectors> sums;
-  std::fill_n(sums.begin(), inputs.rows * kTileVectors, hn::Zero(Floats()));
-  // Each run asks for its share of the next rows, so that memory works while the tiles do.
-  const std::uint8_t* ahead = rows.first + kTileVectors * kLanes * rows.stride;
-  for (std::int64_t first = 0; first < width; first += kPanelColumns) {
-    const int columns = static_cast<int>(std::min<std::int64_t>(kPanelColumns, width - first));
-    for (int done = 0; done < columns; done += Format::kColumns, rows.first += Format::kBytes) {
+  for (std::int64_t n = 0; n < out.width; n += kRows, rows.first += kRows * rows.stride) {
+    std::fill_n(sums.begin(), count * kTileVectors, hn::Zero(Floats()));
+    Lookahead ahead = {rows.first + kRows * rows.stride, step};
+    for (std::int64_t first = 0; first < runs; first += kPanelRuns) {
+      const std::int64_t size = std::min<std::int64_t>(kPanelRuns, runs - first);
+      const std::uint8_t* bytes = rows.first + first / kPanelRuns * panel_bytes;
       for (int v = 0; v < kTileVectors; ++v) {
-        const auto keep = [&](const Decoded& run, int column) __attribute__((always_inline)) {
-          copy_run(run, panel[(done + column) / Decoded::kColumns][v]);
-        };
-        Format::decode({rows.first + v * kLanes * rows.stride, rows.stride}, keep);
+        decode({bytes + v * kLanes * rows.stride, rows.stride}, size, panel, v, ahead.take(size));
+      }
+      for (std::int64_t i = 0; i < count; i += kTileInputs) {
+        with_constant<kTileInputs>(std::min<std::int64_t>(kTileInputs, count - i),
+                                   [&]<int kInputs>() {
+                                     add_panel<kInputs>(panel, first, size, &inputs[i],
+                                                        &sums[i * kTileVectors], ahead.take(size));
+                                   });
       }
     }
-    for (int run = 0; run < columns / Decoded::kColumns; ++run, ahead += kRunBytes) {
-      for (int i = 0; i < kRunBytes; i += kLineBytes) __builtin_prefetch(ahead + i, 0, 2);
-      add_to_all(panel[run].data(), inputs, first + run * Decoded::kColumns, sums.data());
-    }
-  }
-  for (std::int64_t i = 0; i < inputs.rows; ++i) {
-    for (int v = 0; v < kTileVectors; ++v) {
-      hn::StoreU(sums[i * kTileVectors + v], Floats(), &out[i][n + v * kLanes]);
+    for (std::int64_t i = 0; i < count * kTileVectors; ++i) {
+      hn::StoreU(sums[i], Floats(), &out[i / kTileVectors][n + i % kTileVectors * kLanes]);
     }
   }
 }
 
-template <typename Format>
-void multiply_as(const Weights& weights, std::int64_t first_row, const Int8Batch& inputs,
+template <DType kCode>
+void multiply_as(const Weights& weights, std::int64_t first_row, Int8Inputs inputs,
                  const Rows& out) {
-  const std::int64_t blocks = weights.columns / Format::kColumns;
-  const std::int64_t stride = weights.stride * Format::kBytes;
+  const std::int64_t runs = weights.columns / kGroupSize;
+  const std::int64_t stride = weights.stride * kBlockBytes<kCode>;
   const auto* first = static_cast<const std::uint8_t*>(weights.data) + first_row * stride;
-  if (inputs.rows > kMostStreamedInputs) {
-    for (std::int64_t n = 0; n < out.width; n += kTileVectors * kLanes) {
-      multiply_rows<Format>({first + n * stride, stride}, weights.columns, inputs, out, n);
-    }
-    return;
+  if (inputs.size() > 1) {
+    return multiply_panels(decode_panel<kCode>, {first, stride},
+                           runs / kBlockRuns<kCode> * kBlockBytes<kCode>, runs, inputs, out);
   }
-  with_constant<kMostStreamedInputs>(inputs.rows, [&]<int kInputs>() {
-    const std::int64_t spacing = out.width / kLanes;
-    for (std::int64_t n = 0; n < spacing; ++n) {
-      stream_rows<Format, kInputs>({first + n * stride, spacing * stride}, blocks, inputs.groups,
-                                   out, n, spacing);
-    }
-  });
+  for (std::int64_t n = 0; n < out.width; n += kLanes, first += kLanes * stride) {
+    hn::StoreU(stream_rows<kCode>({first, stride}, runs, inputs[0], first + kLanes * stride),
+               Floats(), &out[0][n]);
+  }
 }
 
 }  // namespace
 
-void quantise_on_target(std::span<const float> values, const Int8Batch& batch, std::int64_t row,
-                        std::int64_t first_column) {
-  for (std::int64_t i = 0; i < std::ssize(values); i += kGroupSize) {
-    quantise_group(&values[i], batch.at_column(first_column + i)[row]);
-  }
+void quantise_on_target(std::span<const float> values, Int8Group* groups) {
+  for (std::size_t i = 0; i < values.size(); i += kGroupSize) quantise_group(&values[i], *groups++);
 }
 
-void multiply_int8_on_target(const Weights& weights, std::int64_t first_row,
-                             const Int8Batch& inputs, const Rows& out) {
-  with_code<Scales::kInBlocks>(weights.dtype, [&]<DType kCode>() {
-    multiply_as<Gguf<kCode>>(weights, first_row, inputs, out);
-  });
+void set_sums_on_target(Int8Group& group) { add_up(group); }
+
+void multiply_int8_on_target(const Weights& weights, std::int64_t first_row, Int8Inputs inputs,
+                             const Rows& out) {
+  with_code<Scales::kInBlocks>(
+      weights.dtype, [&]<DType kCode>() { multiply_as<kCode>(weights, first_row, inputs, out); });
+}
+
+const char* target_name() {
+  if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL) return "AVX-512 with VNNI";
+  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
 }
 
 }  // namespace moefuse::cpu::HWY_NAMESPACE
@@ -239,17 +310,22 @@ HWY_AFTER_NAMESPACE();
 namespace moefuse::cpu {
 
 HWY_EXPORT(quantise_on_target);
+HWY_EXPORT(set_sums_on_target);
 HWY_EXPORT(multiply_int8_on_target);
+HWY_EXPORT(target_name);
 
-void quantise(std::span<const float> values, const Int8Batch& batch, std::int64_t row,
-              std::int64_t first_column) {
-  HWY_DYNAMIC_DISPATCH(quantise_on_target)(values, batch, row, first_column);
+void quantise(std::span<const float> values, Int8Group* groups) {
+  HWY_DYNAMIC_DISPATCH(quantise_on_target)(values, groups);
 }
 
-void multiply_int8(const Weights& weights, std::int64_t first_row, const Int8Batch& inputs,
+void set_sums(Int8Group& group) { HWY_DYNAMIC_DISPATCH(set_sums_on_target)(group); }
+
+void multiply_int8(const Weights& weights, std::int64_t first_row, Int8Inputs inputs,
                    const Rows& out) {
   HWY_DYNAMIC_DISPATCH(multiply_int8_on_target)(weights, first_row, inputs, out);
 }
+
+std::string instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
 }  // namespace moefuse::cpu
 #endif

@@ -17,20 +17,14 @@ inline constexpr int kGroupSize = 32;
 struct Int8Group {
   std::array<std::int8_t, kGroupSize> codes;
   float scale;
-  // Of the codes, and of each half of them. The weights' offsets multiply these.
-  float sum;
-  std::array<float, 2> half_sums;
+  // Of the codes: of all and of each half. The weights' offsets multiply these.
+  std::array<float, 3> sums;
+  // Of the negated codes: of all, of each half and of each quarter, as the instruction set adds
+  // them up. The weights' zeros multiply these.
+  std::array<std::uint32_t, 7> negated_sums;
 };
 
-// Up to `kMaxInputs` rows: the first group of each, then the second, which is how they are read.
-struct Int8Batch {
-  Int8Group* groups = nullptr;
-  std::int64_t rows = 0;
-
-  Int8Group* at_column(std::int64_t column) const { return groups + column / kGroupSize * rows; }
-};
-
-// Memory for batches. Like a `RowStore`, it only grows.
+// Memory for rows of groups. Like a `RowStore`, it only grows.
 class Int8Store {
  public:
   void reset(std::int64_t rows, std::int64_t groups_in_row) {
@@ -39,22 +33,25 @@ class Int8Store {
     memory_ = std::vector<Int8Group>();
     memory_.resize(rows * groups_in_row);
   }
-  Int8Batch batch(std::int64_t first_row, std::int64_t rows) {
-    return {memory_.data() + first_row * groups_in_row_, rows};
-  }
+  Int8Group* operator[](std::int64_t row) { return memory_.data() + row * groups_in_row_; }
 
  private:
   std::vector<Int8Group> memory_;
   std::int64_t groups_in_row_ = 0;
 };
 
-// Rounds whole groups of `values` into one row of `batch`, from `first_column` on.
-void quantise(std::span<const float> values, const Int8Batch& batch, std::int64_t row,
-              std::int64_t first_column);
+// Up to `kMaxInputs` rows.
+using Int8Inputs = std::span<const Int8Group* const>;
+
+// Rounds whole groups of `values`.
+void quantise(std::span<const float> values, Int8Group* groups);
+
+// Fills in a group's sums, from its codes.
+void set_sums(Int8Group& group);
 
 // out[i][n] = dot(inputs[i], weights[first_row + n]), on the calling thread, for a width of `out`
 // that is a multiple of 32. Each result's bits depend on its own two rows alone.
-void multiply_int8(const Weights& weights, std::int64_t first_row, const Int8Batch& inputs,
+void multiply_int8(const Weights& weights, std::int64_t first_row, Int8Inputs inputs,
                    const Rows& out);
 
 }  // namespace moefuse::cpu

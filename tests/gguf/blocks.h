@@ -3,14 +3,21 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <vector>
 
+#include "core/format.h"
 #include "math/formats.h"
 #include "moefuse/tensor.h"
 
 namespace moefuse::test {
 
-inline constexpr std::array kGgufFormats = {DType::kGgufQ8_0, DType::kGgufQ4_0, DType::kGgufQ4_K,
-                                            DType::kGgufQ5_K, DType::kGgufQ6_K, DType::kGgufMxfp4};
+inline std::vector<DType> gguf_formats() {
+  std::vector<DType> codes;
+  for (const Format& format : kFormats) {
+    if (is_gguf(format.code)) codes.push_back(format.code);
+  }
+  return codes;
+}
 
 // Sets a block's floating-point scales so that random codes give weights of about `size`.
 inline void set_scales(DType format, std::uint8_t* block, float size) {
@@ -31,6 +38,30 @@ inline void set_scales(DType format, std::uint8_t* block, float size) {
       return set(2, 15.5F * size / 520);
     case DType::kGgufQ6_K:
       return set(208, size / 1400);
+    case DType::kGgufQ4_1:
+      set(0, size / 5);
+      return set(2, -7.5F * size / 5);
+    case DType::kGgufQ5_0:
+      return set(0, size / 9);
+    case DType::kGgufQ5_1:
+      set(0, size / 9);
+      return set(2, -15.5F * size / 9);
+    case DType::kGgufQ2_K:
+      set(80, size / 14);
+      return set(82, 1.5F * size / 14);
+    case DType::kGgufQ3_K:
+      return set(108, size / 44);
+    case DType::kGgufIQ4_NL:
+      return set(0, size / 68);
+    case DType::kGgufIQ4_XS:
+      return set(0, size / 1250);
+    case DType::kGgufIQ3_S:
+    case DType::kGgufIQ3_XXS:
+      return set(0, size / 140);
+    case DType::kGgufIQ2_S:
+    case DType::kGgufIQ2_XS:
+    case DType::kGgufIQ2_XXS:
+      return set(0, size / 50);
     default:
       block[0] = 127 + std::ilogb(size / 2);
   }

@@ -54,7 +54,7 @@ void expect_accurate(const LayerSpec& spec) {
 }
 
 class GgufFormat : public testing::TestWithParam<DType> {};
-INSTANTIATE_TEST_SUITE_P(, GgufFormat, testing::ValuesIn(kGgufFormats),
+INSTANTIATE_TEST_SUITE_P(, GgufFormat, testing::ValuesIn(gguf_formats()),
                          [](const auto& test) { return to_string(test.param); });
 
 TEST_P(GgufFormat, IsAccurate) { expect_accurate(gguf_layer(GetParam(), GetParam())); }
@@ -63,6 +63,23 @@ TEST(GgufFormats, MayDifferBetweenTheProjections) {
   expect_accurate(gguf_layer(DType::kGgufQ4_K, DType::kGgufQ6_K));
   expect_accurate(gguf_layer(DType::kGgufQ5_K, DType::kBF16));
   expect_accurate(gguf_layer(DType::kBF16, DType::kGgufQ8_0));
+}
+
+TEST(GgufFormats, MayDifferBetweenGateAndUp) {
+  LayerSpec spec = gguf_layer(DType::kGgufIQ2_XXS, DType::kGgufQ5_0);
+  spec.experts.gate_up_bias = std::nullopt;
+  spec.experts.gate_up = random_blocks(DType::kGgufIQ2_XXS, 3, 160, 512, 1);
+  spec.experts.up = random_blocks(DType::kGgufQ4_1, 3, 160, 512, 3);
+  expect_accurate(spec);
+
+  std::swap(spec.experts.gate_up, *spec.experts.up);
+  expect_accurate(spec);
+  spec.experts.up->shape[2] = 1;
+  EXPECT_EQ(refusal([&] { Experts{spec.experts}; }),
+            "up: expected shape of the gate = [3, 160, 2], got [3, 160, 1]");
+  spec.experts.up = zeros(DType::kBF16, {3, 160, 512});
+  EXPECT_EQ(refusal([&] { Experts{spec.experts}; }),
+            "up: expected dtype gguf_q4_1, like gate_up, got bfloat16");
 }
 
 TEST(GgufFormats, GoWithTheOtherOptions) {
@@ -132,15 +149,16 @@ TEST_P(GgufFormat, SumsTheExtremesExactlyAndReadsNothingBeyond) {
   const reference::Values weights = reference::read_values(blocks);
 
   for_each_instruction_set([&] {
-    for (const std::int64_t inputs : {std::int64_t{2}, kInputs}) {
+    for (const std::int64_t inputs : {std::int64_t{1}, kInputs}) {
       cpu::Int8Store store;
       store.reset(inputs, columns / cpu::kGroupSize);
+      std::vector<const cpu::Int8Group*> rows;
       for (int i = 0; i < inputs; ++i) {
-        cpu::quantise(std::vector(columns, i % 2 == 0 ? 1.0F : -1.0F), store.batch(0, inputs), i,
-                      0);
+        cpu::quantise(std::vector(columns, i % 2 == 0 ? 1.0F : -1.0F), store[i]);
+        rows.push_back(store[i]);
       }
       std::vector<float> out(inputs * kRows);
-      cpu::multiply_int8({blocks.data, format, columns, 1}, 0, store.batch(0, inputs),
+      cpu::multiply_int8({blocks.data, format, columns, 1}, 0, rows,
                          {out.data(), inputs, kRows, kRows});
       for (int n = 0; n < kRows; ++n) {
         double sum = 0;

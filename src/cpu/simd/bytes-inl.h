@@ -29,6 +29,8 @@ struct ByteRows {
 using Quad = std::array<WordVector, 4>;
 using ByteTable = std::array<std::uint8_t, 16>;
 
+constexpr std::uint32_t kEachByte = 0x01010101;
+
 HWY_INLINE std::uint32_t load_word(const void* bytes) {
   std::uint32_t word = 0;
   std::memcpy(&word, bytes, sizeof(word));
@@ -96,87 +98,47 @@ HWY_INLINE WordVector look_up(const ByteTable& table, WordVector indices) {
 
 #endif
 
-// In place of a largest code: codes are from -128 to 127.
-constexpr int kSignedCodes = 128;
-
-// `add_products` adds each lane's four codes times four inputs, which are from -127 to 127, to a
-// `Partial` sum. That is exact for `words_in_partial` calls. Highway has no operation for this.
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-
-using Partial = hn::Repartition<std::int16_t, Words>;
-
-constexpr int words_in_partial(int largest_code) { return INT16_MAX / (2 * largest_code * 127); }
-
-// x86 multiplies unsigned bytes by signed ones, and adds neighbours into 16 bits.
-template <int kLargestCode>
-HWY_INLINE hn::Vec<Partial> pair_products(WordVector codes, WordVector inputs) {
-#if HWY_TARGET == HWY_AVX2
-  if constexpr (kLargestCode == kSignedCodes) {
-    return {
-        _mm256_maddubs_epi16(_mm256_abs_epi8(codes.raw), _mm256_sign_epi8(inputs.raw, codes.raw))};
+// Byte j of each lane becomes its byte `first + p`, where p is byte j of the pattern, or 0 where p
+// is 0x80.
+template <std::uint32_t kPattern>
+HWY_INLINE WordVector pick_bytes(WordVector words, int first) {
+#if HWY_TARGET == HWY_SCALAR
+  std::uint32_t picked = 0;
+  for (int j = 0; j < 4; ++j) {
+    const std::uint32_t place = kPattern >> 8 * j & 0xFF;
+    if (place != 0x80) picked |= (hn::GetLane(words) >> 8 * (first + place) & 0xFF) << 8 * j;
   }
-  return {_mm256_maddubs_epi16(codes.raw, inputs.raw)};
+  return hn::Set(Words(), picked);
 #else
-  if constexpr (kLargestCode == kSignedCodes) {
-    const __m512i flipped = _mm512_mask_sub_epi8(inputs.raw, _mm512_movepi8_mask(codes.raw),
-                                                 _mm512_setzero_si512(), inputs.raw);
-    return {_mm512_maddubs_epi16(_mm512_abs_epi8(codes.raw), flipped)};
-  }
-  return {_mm512_maddubs_epi16(codes.raw, inputs.raw)};
+  alignas(64) static constexpr auto kPlaces = [] {
+    std::array<std::array<std::uint32_t, kLanes>, 4> places{};
+    for (std::uint32_t byte = 0; byte < 4; ++byte) {
+      for (std::uint32_t lane = 0; lane < kLanes; ++lane) {
+        places[byte][lane] = kPattern + (byte + lane % 4 * 4) * kEachByte;
+      }
+    }
+    return places;
+  }();
+  return hn::TableLookupBytesOr0(words, hn::Load(Words(), kPlaces[first].data()));
 #endif
 }
 
-HWY_INLINE IntVector widen(hn::Vec<Partial> pairs) {
-#if HWY_TARGET == HWY_AVX2
-  return {_mm256_madd_epi16(pairs.raw, _mm256_set1_epi16(1))};
-#else
-  return {_mm512_madd_epi16(pairs.raw, _mm512_set1_epi16(1))};
-#endif
+HWY_INLINE IntVector unsigned_byte(WordVector words, int byte) {
+  return hn::BitCast(Ints(), pick_bytes<0x80808000>(words, byte));
 }
 
-template <int kLargestCode>
-HWY_INLINE hn::Vec<Partial> add_products(hn::Vec<Partial> sums, WordVector codes,
-                                         WordVector inputs) {
-  return hn::Add(sums, pair_products<kLargestCode>(codes, inputs));
+// The bits under `kMask` after a shift to the right, in each byte.
+template <std::uint32_t kMask>
+HWY_INLINE WordVector byte_fields(WordVector words, int shift) {
+  return hn::And(hn::ShiftRightSame(words, shift), hn::Set(Words(), kMask * kEachByte));
 }
 
-// Left to itself, GCC makes all of a tile's products before it adds any, and runs out of registers.
-template <typename Sums>
-HWY_INLINE void keep_in_order(Sums& sums) {
-  asm volatile("" : "+v"(sums.raw));
+// Bit i of one byte goes to the top of the low nibble of byte i, and bit 4 + i to the top of its
+// high nibble. Other bits hold leftovers.
+HWY_INLINE WordVector spread_bits(WordVector words, int byte) {
+  const WordVector bits = hn::And(pick_bytes<0>(words, byte), hn::Set(Words(), 0x88442211));
+  return hn::Add(bits, hn::Set(Words(), 0x00446677));
 }
-
-#else
-
-using Partial = Ints;
-
-constexpr int words_in_partial(int /*largest_code*/) { return 8; }
-
-HWY_INLINE IntVector widen(IntVector sums) { return sums; }
-
-template <int kLargestCode>
-HWY_INLINE IntVector add_products(IntVector sums, WordVector codes, WordVector inputs) {
-#if HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
-  const int8x16_t a = vreinterpretq_s8_u32(codes.raw);
-  const int8x16_t b = vreinterpretq_s8_u32(inputs.raw);
-#ifdef __ARM_FEATURE_DOTPROD
-  return IntVector(vdotq_s32(sums.raw, a, b));
-#else
-  const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
-  return IntVector(vpadalq_s16(sums.raw, vpaddq_s16(low, vmull_high_s8(a, b))));
-#endif
-#else
-  for (int byte = 0; byte < 4; ++byte) {
-    sums = hn::Add(sums, hn::Mul(signed_byte(codes, byte), signed_byte(inputs, byte)));
-  }
-  return sums;
-#endif
-}
-
-template <typename Sums>
-HWY_INLINE void keep_in_order(Sums& /*sums*/) {}
-
-#endif
 
 }  // namespace moefuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

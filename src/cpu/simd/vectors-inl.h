@@ -20,6 +20,10 @@
 #if HWY_IS_ASAN
 #undef HWY_INLINE
 #define HWY_INLINE inline
+#define MOEFUSE_LAMBDA
+#else
+// Inlines a lambda.
+#define MOEFUSE_LAMBDA __attribute__((always_inline))
 #endif
 
 HWY_BEFORE_NAMESPACE();
