@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -61,6 +62,9 @@ class Experts(Borrower):
     (int32) gives each of the whole model's ids its place among these experts, or -1.
     `output_scale` multiplies each token's sum.
 
+    GGUF's formats, such as "q4_k", take blocks in uint8, [E, rows, bytes]. A tuple gives each
+    projection its own: (gate_up, down), or (gate, up, down).
+
     "int4" weights may have zero points, uint8 in the shape of their scales. "nvfp4" weights have
     e4m3 scales, and float32 global scales that multiply whole matrices: [E], or [E, 2] for both.
     """
@@ -76,7 +80,7 @@ class Experts(Borrower):
         down_bias: Any = None,
         precise: bool = False,
         *,
-        format: str | None = None,
+        format: str | Sequence[str | None] | None = None,
         interleaved: bool = False,
         weight_on_input: bool = False,
         identity_experts: int = 0,
@@ -293,7 +297,16 @@ add_shortcuts(Experts, Layer)
 
 def experts_spec(activation: Activation, **arguments: Any) -> Fields:
     _require("activation", activation, Activation)
-    return _lent(arguments, activation=activation)
+    formats = arguments.get("format")
+    if not isinstance(formats, tuple | list):
+        return _lent(arguments, activation=activation)
+    has_up = arguments.get("up") is not None
+    if len(formats) != 2 and not (has_up and len(formats) == 3):
+        raise ValueError(
+            f"format: expected (gate_up, down), or with `up` also (gate, up, down), got {formats!r}"
+        )
+    each = Fields(gate_up=formats[0], up=formats[-2], down=formats[-1])
+    return _lent(arguments, activation=activation, format=each)
 
 
 def _layer_spec(

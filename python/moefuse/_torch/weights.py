@@ -33,6 +33,8 @@ def matrices_of(
     name: str, stacks: dict[str, Tensor], options: ExpertsOptions, dtype: torch.dtype
 ) -> Tensor:
     if not is_frozen(name, stacks):
+        if not stacks[name].is_floating_point():
+            raise RuntimeError(f"moefuse has no backward pass through GGUF blocks, as in {name}")
         return stacks[name].to(dtype)
     has_both = name == "gate_up" and "up" not in stacks and options.activation.name != "relu2"
     format = options.format or (None if stacks[name].dtype == torch.float8_e4m3fn else "mxfp4")

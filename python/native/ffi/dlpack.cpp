@@ -88,6 +88,26 @@ Tensor merge_leading_axes(const Tensor& tensor, std::string_view name) {
   return rows;
 }
 
+Tensor blocks_view_of(const DLTensor& tensor, std::string_view name, const Format& format) {
+  if (tensor.dtype.code != kDLUInt || tensor.dtype.bits != 8 || tensor.dtype.lanes != 1) {
+    fail("{}: expected {} blocks in uint8, got {}", name, format.name, name_of(tensor.dtype));
+  }
+  DLTensor known = tensor;
+  known.dtype.code = kDLFloat8_e4m3fn;
+  const Tensor bytes = view_of(known, name);
+  Argument{name, bytes}.has_rank(3, "[E, rows, bytes]").has_rows();
+  Tensor blocks = bytes;
+  blocks.dtype = format.code;
+  for (std::int64_t* count : {&blocks.strides[0], &blocks.strides[1], &blocks.shape[2]}) {
+    if (*count % size_of(format.code) != 0) {
+      fail("{}: expected rows of whole {} blocks of {} bytes, got shape {} and strides {}", name,
+           format.name, size_of(format.code), to_string(bytes.shape), to_string(bytes.strides));
+    }
+    *count /= size_of(format.code);
+  }
+  return blocks;
+}
+
 }  // namespace
 
 Tensor view_of(const DLTensor& tensor, std::string_view name) {
@@ -111,6 +131,9 @@ const Format& format_named(std::string_view format, std::string_view held_in,
 }
 
 Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string_view format) {
+  for (const Format& row : kFormats) {
+    if (row.name == format && is_gguf(row.code)) return blocks_view_of(tensor, name, row);
+  }
   const DLDataType stored = tensor.dtype;
   if (stored.code == kDLFloat4_e2m1fn && format.ends_with("fp4")) return view_of(tensor, name);
   const bool is_integer = (stored.code == kDLInt || stored.code == kDLUInt) && stored.lanes == 1;

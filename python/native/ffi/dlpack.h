@@ -14,7 +14,7 @@ Tensor view_of(const DLTensor& tensor, std::string_view name);
 
 // Whether its codes come in integers, so that Python has to name it.
 constexpr bool needs_name(const Format& format) {
-  return format.is_held_in("U8") || format.is_held_in("I8");
+  return is_gguf(format.code) || format.is_held_in("U8") || format.is_held_in("I8");
 }
 
 const Format& format_named(std::string_view format, std::string_view held_in,

@@ -34,7 +34,8 @@ class Fields {
       } else if constexpr (std::is_same_v<Field, std::optional<ExpertsSpec>>) {
         if (values_.contains(path + ".gate_up")) fill(field.emplace(), path + ".");
       } else if (auto given = values_.extract(path)) {
-        read(given.mapped(), name, format, field);
+        auto own = values_.extract(prefix + "format." + std::string(name));
+        read(given.mapped(), name, own ? read_own_format(own.mapped()) : format, field);
       }
     });
     if constexpr (std::is_same_v<Spec, ExpertsSpec>) {
@@ -59,6 +60,15 @@ class Fields {
     }
     if (!name || std::ranges::count(known, *name) > 0) return name;
     fail("format: expected {} or None, got '{}'", fmt::join(known, ", "), *name);
+  }
+
+  // One projection's.
+  static std::optional<std::string_view> read_own_format(Arguments value) {
+    const std::optional<std::string_view> name = read_format(value);
+    if (name && !is_gguf(std::ranges::find(kFormats, *name, &Format::name)->code)) {
+      fail("format: expected a tuple to hold GGUF formats or None, got '{}'", *name);
+    }
+    return name;
   }
 
   // Bytes stand for what the field and the format make of them.
