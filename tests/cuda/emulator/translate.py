@@ -64,6 +64,9 @@ def main(source, library, cache, compiler, *includes):
         # A GPU faults on a misaligned access.
         checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         partial = built.with_suffix(f".{os.getpid()}")
+        # What an earlier call left on the stack may be just the right value.
+        if int(subprocess.check_output([compiler, "-dumpversion"]).split(b".")[0]) >= 12:
+            checks += ["-ftrivial-auto-var-init=pattern"]
         # Programs define the same names in different ways.
         linking = ["-fno-gnu-unique", "-Wl,-Bsymbolic", f"-L{Path(cache).parent}", "-lcuda"]
         build = [*command, *options, *checks, "-o", partial, "-", *linking]

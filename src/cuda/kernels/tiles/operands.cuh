@@ -111,7 +111,6 @@ class PackedOperands {
       // Or the compiler keeps it in parts, and adds them up in every step.
       asm("" : "+l"(scales_[i]));
     }
-    if constexpr (kLooksAhead) load_scales();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const MatrixWeights& matrix = F::matrix(params, tile, half);
@@ -121,6 +120,7 @@ class PackedOperands {
                            ? matrix.global_scales[tile.expert * matrix.global_scale_stride]
                            : 1.0F;
     }
+    if constexpr (kLooksAhead) load_scales();
   }
 
   MOEFUSE_INLINE float gain(int half) const { return RowDecoder::kGain * globals_[half]; }
