@@ -1,34 +1,42 @@
 #include "tensors.h"
 
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <string>
+
 namespace moefuse::llama {
+namespace {
+
+// The library names its GGUF formats as ggml does, so a new one needs no line here.
+std::optional<DType> gguf_dtype_of(ggml_type type) {
+  if (!ggml_is_quantized(type)) return std::nullopt;
+  std::string name = std::string("gguf_") + ggml_type_name(type);
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  for (std::size_t row = 0; row < std::size(detail::kDTypes); ++row) {
+    const auto dtype = static_cast<DType>(row);
+    if (to_string(dtype) == name && values_per_element(dtype) == ggml_blck_size(type) &&
+        size_of(dtype) == static_cast<std::int64_t>(ggml_type_size(type))) {
+      return dtype;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 std::optional<DType> dtype_of(ggml_type type) {
-  switch (type) {
-    case GGML_TYPE_F32:
-      return DType::kF32;
-    case GGML_TYPE_F16:
-      return DType::kF16;
-    case GGML_TYPE_BF16:
-      return DType::kBF16;
-    case GGML_TYPE_I32:
-      return DType::kI32;
-    case GGML_TYPE_I64:
-      return DType::kI64;
-    case GGML_TYPE_Q8_0:
-      return DType::kGgufQ8_0;
-    case GGML_TYPE_Q4_0:
-      return DType::kGgufQ4_0;
-    case GGML_TYPE_Q4_K:
-      return DType::kGgufQ4_K;
-    case GGML_TYPE_Q5_K:
-      return DType::kGgufQ5_K;
-    case GGML_TYPE_Q6_K:
-      return DType::kGgufQ6_K;
-    case GGML_TYPE_MXFP4:
-      return DType::kGgufMxfp4;
-    default:
-      return std::nullopt;
-  }
+  static const auto table = [] {
+    std::array<std::optional<DType>, GGML_TYPE_COUNT> dtypes;
+    for (int i = 0; i < GGML_TYPE_COUNT; ++i) dtypes[i] = gguf_dtype_of(static_cast<ggml_type>(i));
+    dtypes[GGML_TYPE_F32] = DType::kF32;
+    dtypes[GGML_TYPE_F16] = DType::kF16;
+    dtypes[GGML_TYPE_BF16] = DType::kBF16;
+    dtypes[GGML_TYPE_I32] = DType::kI32;
+    dtypes[GGML_TYPE_I64] = DType::kI64;
+    return dtypes;
+  }();
+  return table.at(type);
 }
 
 Tensor view_of(const ggml_tensor& tensor) {
