@@ -7,14 +7,15 @@
 
 #include <exception>
 #include <functional>
-#include <span>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "census.h"
 #include "claims.h"
 #include "describe.h"
 #include "graph/operations.h"
+#include "prepare.h"
 #include "report.h"
 
 namespace moefuse::llama {
@@ -33,10 +34,11 @@ struct Program {
   std::vector<Stage> stages;
 };
 
-Program compile(const ggml_cgraph& source) {
+Program compile(const ggml_cgraph& source, Census& census) {
   const std::vector<graph::Node> nodes = describe(source);
   const graph::Plan plan = graph::make_plan(nodes);
   report_plan(nodes, plan);
+  if (const auto line = census.count(source, plan)) tell(*line);
   const int num_inputs = plan.num_nodes - source.n_nodes;
   Program program{source.uid, std::vector<Stage>(1)};
   for (const graph::Step& step : graph::steps(plan, num_inputs, plan.num_nodes)) {
@@ -79,7 +81,7 @@ class Backend {
   ggml_status run(const ggml_cgraph& source) {
     // llama.cpp runs the same graphs for token after token.
     Program& program = source.uid == 0 ? unnumbered_ : programs_[&source];
-    if (source.uid == 0 || source.uid != program.uid) program = compile(source);
+    if (source.uid == 0 || source.uid != program.uid) program = compile(source, census_);
     const ThreadCount count(threads_);
     for (Stage& stage : program.stages) {
       if (!stage.unfused.empty()) {
@@ -99,6 +101,7 @@ class Backend {
 
  private:
   ggml_backend_ptr cpu_;
+  Census census_;
   int threads_ = 1;
   std::unordered_map<const ggml_cgraph*, Program> programs_;
   Program unnumbered_;
@@ -110,24 +113,8 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph* source) {
   try {
     return self(backend).run(*source);
   } catch (const std::exception& error) {
-    report_error(error.what());
+    tell(error.what());
     return GGML_STATUS_FAILED;
-  }
-}
-
-// A group reads its inputs in its last node's turn, and by then ggml's allocator could have given
-// their memory to the output. These are the small tensors that the experts read.
-void keep_inputs(ggml_backend_t /*backend*/, ggml_cgraph* source,
-                 ggml_backend_graph_optimize_params* allocator) {
-  const auto keep = [&](ggml_tensor* tensor) {
-    allocator->add_alloc_dep(allocator->user_data, tensor, source->nodes[source->n_nodes - 1]);
-  };
-  for (const ggml_tensor* node : std::span(source->nodes, source->n_nodes)) {
-    if (node->op == GGML_OP_MUL_MAT_ID && node->src[1]->op != GGML_OP_GLU) {
-      keep(node->src[1]);
-      keep(node->src[2]);
-    }
-    if (node->op == GGML_OP_MUL && node->src[1]->ne[0] == 1) keep(node->src[1]);
   }
 }
 
@@ -145,7 +132,13 @@ ggml_backend_t make_backend(ggml_backend_dev_t device) {
     delete backend;
   };
   functions.graph_compute = compute;
-  functions.graph_optimize = keep_inputs;
+  // Newer releases pass a third argument.
+  functions.graph_optimize = [](ggml_backend_t, ggml_cgraph* source, auto... allocator) {
+    fold_expert_scales(*source);
+    for (ggml_tensor* input : group_inputs(*source)) {
+      keep_until(*input, *source->nodes[source->n_nodes - 1], allocator...);
+    }
+  };
   return new ggml_backend{&guid, functions, device, new Backend(std::move(cpu))};
 }
 

@@ -2,11 +2,13 @@
 // first inputs, from the router's product or from an expert's.
 #include "claims.h"
 
+#include <fmt/core.h>
 #include <ggml-backend.h>
 
 #include <algorithm>
 #include <string_view>
 
+#include "backend.h"
 #include "moefuse/spec.h"
 #include "tensors.h"
 
@@ -26,27 +28,23 @@ bool is_model_weight(const ggml_tensor& tensor) {
          ggml_backend_buffer_get_usage(tensor.buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
-// The loader's probe has 512 tokens too, but its weights are not yet a model's.
-bool goes_to_a_gpu(const ggml_tensor& weights, std::int64_t tokens) {
-  return tokens >= kSmallestOffloadedBatch && is_model_weight(weights) &&
-         (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) != nullptr ||
-          ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU) != nullptr);
-}
-
+// Weights that were forced on us are claimed too. ggml runs them, and the user gets to hear of it.
 bool is_expert_product(const ggml_tensor& node) {
   const ggml_tensor& weights = *node.src[0];
-  return (is_float(weights.type) || is_gguf(dtype_of(weights.type).value_or(DType::kF32))) &&
-         node.src[1]->type == GGML_TYPE_F32 && weights.ne[0] % kWidthMultiple == 0 &&
-         weights.ne[1] % kWidthMultiple == 0 && weights.ne[2] <= kMaxExperts &&
-         !goes_to_a_gpu(weights, node.ne[2]);
+  return (!why_not_experts(weights) || is_our_weight(weights)) &&
+         node.src[1]->type == GGML_TYPE_F32 && !goes_to_a_gpu(weights, node.ne[2]);
 }
 
-// Only the name that GGUF gives its weights tells it from attention's products.
 bool is_router_product(const ggml_tensor& node) {
-  const ggml_tensor& weights = *node.src[0];
-  return std::string_view(weights.name).ends_with("ffn_gate_inp.weight") &&
-         is_float(weights.type) && node.src[1]->type == GGML_TYPE_F32 &&
-         !goes_to_a_gpu(weights, node.ne[1]);
+  return is_router(*node.src[0]) && node.src[1]->type == GGML_TYPE_F32 &&
+         !goes_to_a_gpu(*node.src[0], node.ne[1]);
+}
+
+// A factor for each expert, repeated for each token. Left to ggml, it would cut the layer in two.
+bool repeats_expert_scales(const ggml_tensor& node) {
+  const ggml_tensor* scales = node.src[0]->view_src;
+  return scales != nullptr && std::string_view(scales->name).ends_with("down_exps.scale") &&
+         scales->type == GGML_TYPE_F32 && !goes_to_a_gpu(*scales, node.ne[2]);
 }
 
 bool is_link(const ggml_tensor& node) {
@@ -58,7 +56,7 @@ bool is_link(const ggml_tensor& node) {
       return node.src[1] == nullptr;
     case GGML_OP_UNARY: {
       const ggml_unary_op op = ggml_get_unary_op(&node);
-      return op == GGML_UNARY_OP_SIGMOID || op == GGML_UNARY_OP_SILU ||
+      return op == GGML_UNARY_OP_SIGMOID || op == GGML_UNARY_OP_SILU || op == GGML_UNARY_OP_RELU ||
              op == GGML_UNARY_OP_SOFTPLUS;
     }
     case GGML_OP_ADD_ID:
@@ -72,6 +70,7 @@ bool is_link(const ggml_tensor& node) {
     case GGML_OP_MUL:
     case GGML_OP_SCALE:
     case GGML_OP_SET_ROWS:
+    case GGML_OP_SQR:
     case GGML_OP_SQRT:
     case GGML_OP_SUM_ROWS:
       return true;
@@ -97,6 +96,38 @@ bool reads_placed_memory(const ggml_tensor& node) {
 
 }  // namespace
 
+bool is_in_our_memory(const ggml_tensor& tensor) {
+  return tensor.buffer != nullptr &&
+         std::string_view(ggml_backend_buffer_name(tensor.buffer)) == kName;
+}
+
+bool is_our_weight(const ggml_tensor& tensor) {
+  return is_model_weight(tensor) && is_in_our_memory(tensor);
+}
+
+// The loader's probe has 512 tokens too, but its weights are not yet a model's.
+bool goes_to_a_gpu(const ggml_tensor& weights, std::int64_t tokens) {
+  return tokens >= kSmallestOffloadedBatch && is_model_weight(weights) &&
+         (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) != nullptr ||
+          ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU) != nullptr);
+}
+
+std::optional<std::string> why_not_experts(const ggml_tensor& weights) {
+  if (!is_float(weights.type) && !is_gguf(dtype_of(weights.type).value_or(DType::kF32))) {
+    return fmt::format("the type {}", ggml_type_name(weights.type));
+  }
+  if (weights.ne[0] % kWidthMultiple != 0 || weights.ne[1] % kWidthMultiple != 0) {
+    return fmt::format("a width that is no multiple of {}", kWidthMultiple);
+  }
+  if (weights.ne[2] > kMaxExperts) return fmt::format("more than {} experts", kMaxExperts);
+  return std::nullopt;
+}
+
+// Only the name that GGUF gives it tells it from attention's weights.
+bool is_router(const ggml_tensor& weights) {
+  return std::string_view(weights.name).ends_with("ffn_gate_inp.weight") && is_float(weights.type);
+}
+
 bool is_view(const ggml_tensor& node) {
   return node.op == GGML_OP_RESHAPE || node.op == GGML_OP_VIEW || node.op == GGML_OP_PERMUTE ||
          node.op == GGML_OP_TRANSPOSE;
@@ -108,6 +139,7 @@ bool claims(const ggml_tensor& node) {
   for (const ggml_tensor* at = &node; at->op != GGML_OP_NONE; at = at->src[0]) {
     if (at->op == GGML_OP_MUL_MAT_ID) return is_expert_product(*at);
     if (at->op == GGML_OP_MUL_MAT) return is_router_product(*at);
+    if (at->op == GGML_OP_REPEAT) return repeats_expert_scales(*at);
     if (is_view(*at)) continue;
     if (!is_link(*at) || !has_plain_types(*at)) return false;
     last_link = at;

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <span>
+#include <string_view>
 #include <unordered_map>
 #include <utility>
 
 #include "claims.h"
+#include "prepare.h"
 #include "tensors.h"
 
 namespace moefuse::llama {
@@ -60,6 +62,8 @@ Node as_unary(const ggml_tensor& tensor) {
       return {.op = Op::kSigmoid, .inputs = {0}};
     case GGML_UNARY_OP_SILU:
       return {.op = Op::kSilu, .inputs = {0}};
+    case GGML_UNARY_OP_RELU:
+      return {.op = Op::kRelu, .inputs = {0}};
     case GGML_UNARY_OP_SOFTPLUS:
       return {.op = Op::kSoftplus, .inputs = {0}, .upper = kSoftplusThreshold};
     default:
@@ -69,11 +73,17 @@ Node as_unary(const ggml_tensor& tensor) {
 
 Node as_glu(const ggml_tensor& tensor) {
   if (tensor.src[1] == nullptr) return {};
+  // By name, since older releases lack it.
+  if (std::string_view(ggml_op_desc(&tensor)) == "SWIGLU_CLAMP") {
+    return {.op = Op::kSwiGlu, .inputs = {0, 1}, .upper = parameter(tensor, 3)};
+  }
   switch (ggml_get_glu_op(&tensor)) {
+    case GGML_GLU_OP_GEGLU:
+      return {.op = Op::kGeGluTanh, .inputs = {0, 1}};
+    case GGML_GLU_OP_GEGLU_ERF:
+      return {.op = Op::kGeGlu, .inputs = {0, 1}};
     case GGML_GLU_OP_SWIGLU:
       return {.op = Op::kSwiGlu, .inputs = {0, 1}};
-    case GGML_GLU_OP_SWIGLU_CLAMP:
-      return {.op = Op::kSwiGlu, .inputs = {0, 1}, .upper = parameter(tensor, 3)};
     case GGML_GLU_OP_SWIGLU_OAI:
       return {.op = Op::kSwiGlu,
               .inputs = {0, 1},
@@ -116,6 +126,8 @@ Node translate(const ggml_tensor& tensor) {
       return as_unary(tensor);
     case GGML_OP_GLU:
       return as_glu(tensor);
+    case GGML_OP_SQR:
+      return {.op = Op::kSquare, .inputs = {0}};
     case GGML_OP_SQRT:
       return {.op = Op::kSqrt, .inputs = {0}};
     case GGML_OP_SUM_ROWS:
@@ -148,7 +160,7 @@ class Description {
     for (const ggml_tensor* tensor : tensors) positions_[tensor] = -1;
     // The planner takes a node to be live from its place on, so inputs go before all else.
     for (const ggml_tensor* tensor : tensors) {
-      for (const ggml_tensor* input : tensor->src) {
+      for (const ggml_tensor* input : operands(*tensor)) {
         if (input == nullptr) continue;
         ++readers_[input];
         if (!positions_.contains(input)) add(*input, {.op = Op::kInput});
@@ -176,11 +188,11 @@ class Description {
     const bool updates_an_input =
         target != nullptr && (found == positions_.end() || nodes_[found->second].op == Op::kInput);
     return (tensor.flags & GGML_TENSOR_FLAG_COMPUTE) != 0 && !updates_an_input &&
-           is_ordinary(&tensor) && std::ranges::all_of(tensor.src, is_ordinary);
+           is_ordinary(&tensor) && std::ranges::all_of(operands(tensor), is_ordinary);
   }
 
   Node with_inputs(const ggml_tensor& tensor, Node node) const {
-    for (int i = 0; node.op == Op::kOther && i < GGML_MAX_SRC; ++i) {
+    for (int i = 0; node.op == Op::kOther && i < kMaxOperands; ++i) {
       if (tensor.src[i] != nullptr) node.inputs.push_back(i);
     }
     for (int& input : node.inputs) input = positions_.at(tensor.src[input]);
@@ -203,5 +215,7 @@ class Description {
 }  // namespace
 
 std::vector<graph::Node> describe(const ggml_cgraph& source) { return Description(source).take(); }
+
+bool is_known_op(const ggml_tensor& tensor) { return translate(tensor).op != Op::kOther; }
 
 }  // namespace moefuse::llama

@@ -12,4 +12,7 @@ namespace moefuse::llama {
 // ggml's.
 std::vector<graph::Node> describe(const ggml_cgraph& source);
 
+// Whether the planner has an op for it.
+bool is_known_op(const ggml_tensor& tensor);
+
 }  // namespace moefuse::llama

@@ -46,7 +46,9 @@ void get_properties(ggml_backend_dev_t /*device*/, ggml_backend_dev_props* prope
   properties->type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
   // The weights stay in the mapped file.
   properties->caps.buffer_from_host_ptr = true;
-  properties->caps.mmap_support = true;
+  [](auto& caps) {
+    if constexpr (requires { caps.mmap_support; }) caps.mmap_support = true;
+  }(properties->caps);
 }
 
 ggml_backend_dev_t device() {
@@ -96,9 +98,8 @@ ggml_backend_reg_t registry() {
 }  // namespace moefuse::llama
 
 extern "C" ggml_backend_reg_t ggml_backend_init() {
-  using moefuse::llama::report_error;
   if (const auto reason = moefuse::llama::why_host_differs()) {
-    report_error("not loaded: " + *reason + ". Build it again, against this program's source.");
+    moefuse::llama::tell("not loaded: " + *reason);
     return nullptr;
   }
   return moefuse::llama::registry();

@@ -30,7 +30,7 @@ void for_each_constant(const Visit& visit) {
 }
 
 DType parse_dtype(const std::string& name) {
-  for (int i = 0; i <= static_cast<int>(DType::kGgufMxfp4); ++i) {
+  for (std::size_t i = 0; i < std::size(detail::kDTypes); ++i) {
     if (to_string(static_cast<DType>(i)) == name) return static_cast<DType>(i);
   }
   fail("dtype: expected one of the library's, got '{}'", name);

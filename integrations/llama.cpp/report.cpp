@@ -52,7 +52,7 @@ void record(std::span<const graph::Node> nodes, const char* path) {
 
 }  // namespace
 
-void report_error(std::string_view message) { fmt::print(stderr, "moefuse: {}\n", message); }
+void tell(std::string_view message) { fmt::print(stderr, "moefuse: {}\n", message); }
 
 void report_plan(std::span<const graph::Node> nodes, const graph::Plan& plan) {
   if (is_on("MOEFUSE_LLAMA_EXPLAIN")) fmt::print(stderr, "{}", graph::explain(nodes, plan));

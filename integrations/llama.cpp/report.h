@@ -8,7 +8,8 @@
 
 namespace moefuse::llama {
 
-void report_error(std::string_view message);
+// A line on stderr.
+void tell(std::string_view message);
 void report_plan(std::span<const graph::Node> nodes, const graph::Plan& plan);
 void report_run(graph::Pattern pattern);
 

@@ -75,5 +75,18 @@ TEST(RecordedGraphs, GiveEachFamilyItsOwnSpec) {
   EXPECT_TRUE(dots.find("selection_bias"));
 }
 
+TEST(RecordedGraphs, GiveGemmaAndNemotronTheirActivations) {
+  std::ifstream file(kGraphs / "gemma4-prefill.jsonl");
+  EXPECT_EQ(graph::make_plan(llama::read_graph(file)).groups.at(0).pattern,
+            graph::Pattern::kRouting);
+  const graph::Group gemma = graph::make_plan(llama::read_graph(file)).groups.at(0);
+  EXPECT_EQ(gemma.pattern, graph::Pattern::kExperts);
+  EXPECT_EQ(gemma.activation, Activation::named("geglu_tanh"));
+
+  const graph::Group nemotron = first_layer("nemotron");
+  EXPECT_EQ(nemotron.pattern, graph::Pattern::kLayer);
+  EXPECT_EQ(nemotron.activation, Activation::named("relu2"));
+}
+
 }  // namespace
 }  // namespace moefuse::test
