@@ -14,6 +14,12 @@ namespace moefuse {
 
 // Far above any model's, and low enough that sums of widths fit an int.
 inline constexpr std::int64_t kMaxWidth = 1 << 20;
+inline constexpr std::int64_t kWidthMultiple = 32;
+
+// Where a value takes a byte or more, half as many start rows on 16 bytes and make whole vectors.
+constexpr std::int64_t expert_width_multiple(DType code) {
+  return values_per_element(code) == 1 ? kWidthMultiple / 2 : kWidthMultiple;
+}
 
 void validate(const Routing& routing);
 void validate(const Activation& activation);

@@ -11,10 +11,6 @@
 namespace moefuse {
 namespace {
 
-constexpr std::int64_t kWidthMultiple = 32;
-// For I, where a value takes a byte or more. Rows then start on 16 bytes and are whole vectors.
-constexpr std::int64_t kNarrowWidthMultiple = 16;
-
 std::vector<DType> weight_types() {
   std::vector<DType> codes;
   for (const Format& format : kFormats) {
@@ -145,7 +141,7 @@ void check_matrices(const Argument& gate_up, const Argument& down, bool has_both
   const std::int64_t inner = has_both ? shape[1] / 2 : shape[1];
   const std::int64_t hidden = shape[2] * packing;
   check_width(gate_up, "H", hidden, kWidthMultiple);
-  check_width(gate_up, "I", inner, packing == 1 ? kNarrowWidthMultiple : kWidthMultiple);
+  check_width(gate_up, "I", inner, expert_width_multiple(gate_up.tensor.dtype));
   check_down(down, gate_up, hidden, inner);
 }
 

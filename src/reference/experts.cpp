@@ -116,7 +116,7 @@ double activate(double gate, double up, const Activation& activation) {
   return swiglu(gate, up, activation);
 }
 
-Values project(const Values& x, const Projection& projection, int expert) {
+Weights coded_weights(const Projection& projection, int expert) {
   Weights weights{projection.weights[expert], projection.block.value_or(ScaleBlock{})};
   if (projection.scales) weights.scales = read_values((*projection.scales)[expert]);
   if (projection.global_scale) {
@@ -128,7 +128,11 @@ Values project(const Values& x, const Projection& projection, int expert) {
     weights.offsets = read_values((*projection.zero_points)[expert]);
     for (double& offset : weights.offsets.values) offset = 8 - (offset + 128);
   }
-  return linear(x, weights,
+  return weights;
+}
+
+Values project(const Values& x, const Projection& projection, int expert) {
+  return linear(x, coded_weights(projection, expert),
                 projection.bias ? std::optional((*projection.bias)[expert]) : std::nullopt);
 }
 
@@ -173,6 +177,13 @@ Ids places_of(Ids ids, const std::optional<Tensor>& expert_map) {
 }
 
 }  // namespace
+
+Values weights_of(const Projection& projection, int expert) {
+  const Weights weights = coded_weights(projection, expert);
+  Values values(projection.rows(), projection.columns());
+  for (std::int64_t n = 0; n < values.rows; ++n) decode_row(weights, n, values.row(n));
+  return values;
+}
 
 Values logits(const LayerSpec& spec, const Values& x) {
   return linear(x, {spec.router_weight}, spec.logit_bias);

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "moefuse/spec.h"
+#include "core/parts.h"
 
 namespace moefuse::reference {
 
@@ -38,6 +38,8 @@ using Ids = Matrix<std::int64_t>;
 // A tensor of rank 2, or of rank 1 as one row.
 Values read_values(const Tensor& tensor);
 Ids read_ids(const Tensor& tensor);
+// What one expert's codes stand for.
+Values weights_of(const Projection& projection, int expert);
 
 Values logits(const LayerSpec& spec, const Values& x);
 // Of a `selection_bias` with rows, it takes the first.
