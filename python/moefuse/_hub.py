@@ -8,7 +8,7 @@ import re
 from moefuse._native import native
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LISTINGS = ["config.json", "model.safetensors.index.json"]
+_LISTINGS = ["config.json", "hf_quant_config.json", "model.safetensors.index.json"]
 
 
 def folder_for(model: str | os.PathLike[str], layer: int | None) -> str | os.PathLike[str]:

@@ -17,12 +17,15 @@ json describe(const checkpoint::LatentNames& names) {
 }
 
 json describe(const checkpoint::ExpertNames& names, const Activation& activation) {
+  const auto bias_of = [&](std::string_view name) {
+    return names.has_biases ? std::string(name) + "_bias" : "";
+  };
   return {{"activation", fields_of(activation)},
           {"gate", names.gate},
           {"up", names.up},
           {"down", names.down},
-          {"gate_bias", names.gate_bias},
-          {"down_bias", names.down_bias},
+          {"gate_bias", bias_of(names.gate)},
+          {"down_bias", bias_of(names.down)},
           {"transposed", names.transposed},
           {"interleaved", names.interleaved}};
 }

@@ -139,7 +139,7 @@ TEST_F(BadFiles, TensorsOfTheWrongKind) {
   model_.tensors[name].format = "F8_E5M2";
   model_.save();
   expect_fault<ArgumentError>(kSingle,
-                              name + ": expected a dtype that fits config.json, got F8_E5M2");
+                              name + ": expected dtype F32 or F16 or BF16 or F8_E4M3, got F8_E5M2");
   model_.add_matrix(name, "BF16", model_.tensors[name].shape);
   model_.save();
   expect_fault<ArgumentError>(kSingle, name + ": expected dtype F8_E4M3, like " + kFirstBlock +

@@ -40,6 +40,7 @@ STEP = ROUTED | {
     "sliding_window": 16,
 }
 MINIMAX_M3 = MIXTRAL | {"shared_intermediate_size": 64, "dense_intermediate_size": 32}
+SECTIONS = {"rope_type": "default", "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
 GEMMA = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
 
 # By model type, and after a colon what tells two of a type apart. Layer 1 is MoE in all.
@@ -50,6 +51,8 @@ MODELS = {
     "qwen3_moe:unnormalised": QWEN | {"norm_topk_prob": False, "decoder_sparse_step": 2},
     "qwen3_next": QWEN_SHARED | FULL_ATTENTION,
     "qwen3_5_moe_text": QWEN_SHARED | FULL_ATTENTION,
+    "qwen3_vl_moe": QWEN | {"head_dim": 32},
+    "qwen4_exp_text": QWEN_SHARED | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
     "olmoe": {"num_experts": 6, "num_experts_per_tok": 2},
     # Gate and up together are square, so that a transposed load fits.
     "granitemoe": MIXTRAL | {"intermediate_size": HIDDEN // 2},
@@ -64,6 +67,7 @@ MODELS = {
     "deepseek_v4:table": DEEPSEEK_V4,
     "glm4_moe": DEEPSEEK,
     "glm4_moe_lite": GROUPED | LATENT_ATTENTION,
+    "glm4v_moe": DEEPSEEK | {"head_dim": 32, "rope_parameters": SECTIONS},
     "glm_moe_dsa": DEEPSEEK | INDEXER,
     "glm5_next": GROUPED | DENSE_FIRST | LINEAR_ATTENTION | {"swiglu_limit": 6.0},
     "kimi_k25": DEEPSEEK | LATENT_ATTENTION | {"model_type": "kimi_k2"},
@@ -78,6 +82,9 @@ MODELS = {
     "gemma4_text": GEMMA | {"moe_intermediate_size": WIDTH, "hidden_size_per_layer_input": 0},
     "ernie4_5_moe": {"moe_num_experts": 12, "moe_k": 3, "moe_intermediate_size": WIDTH},
     "hunyuan_v1_moe": {"num_experts": 6, "moe_topk": [1, 3], "head_dim": 32},
+    "hy_v3": QWEN | {"head_dim": 32, "router_scaling_factor": 1.7},
+    "mimo_v2_flash": GROUPED | {"num_key_value_heads": 1},
+    "mistral4": DEEPSEEK | LATENT_ATTENTION,
     "longcat_flash": LATENT_ATTENTION
     | {"num_layers": 2, "n_routed_experts": 6, "zero_expert_num": 3, "moe_topk": 3}
     | {"num_hidden_layers": 4, "expert_ffn_hidden_size": WIDTH},
@@ -87,10 +94,12 @@ MODELS = {
 }
 SIZES = {"hidden_size": 32, "intermediate_size": 32}
 TOWER = SIZES | {"num_hidden_layers": 1, "num_attention_heads": 2}
+DEPTH = SIZES | {"depth": 1, "num_heads": 2, "out_hidden_size": HIDDEN}
 # Transformers has these only with a vision model around them.
 VISION = {
-    "glm5_next": SIZES
-    | {"depth": 1, "num_heads": 2, "out_hidden_size": HIDDEN, "projection_intermediate_size": 32},
+    "glm4v_moe": DEPTH,
+    "glm5_next": DEPTH | {"projection_intermediate_size": 32},
+    "qwen3_vl_moe": DEPTH | {"deepstack_visual_indexes": []},
     "kimi_k25": TOWER,
     "minimax_m3_vl": TOWER,
     "step3p7": TOWER | {"image_size": 56},
@@ -104,6 +113,9 @@ def build(name, dtype=torch.float32, **options):
     if model_type in VISION:
         options = {"text_config": options, "vision_config": dict(VISION[model_type])}
         auto = transformers.AutoModelForImageTextToText
+    elif model_type == "mistral4":
+        # Transformers 5.17 leaves it out of the usual class.
+        auto = transformers.AutoModelForPreTraining
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **options)
     model = auto.from_config(config, experts_implementation="eager")

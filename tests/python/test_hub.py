@@ -66,6 +66,15 @@ def test_a_refusal_comes_before_any_weights(hub):
     assert [file.name for file in snapshot.iterdir()] == ["config.json"]
 
 
+def test_modelopts_own_file_is_fetched_before_any_weights(hub):
+    served, snapshot = hub
+    build("mixtral").save_pretrained(served)
+    (served / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4_AWQ"}}')
+    with pytest.raises(ValueError, match="NVFP4_AWQ"):
+        moefuse.Layer.from_pretrained("owner/model")
+    assert {file.name for file in snapshot.iterdir()} == {"config.json", "hf_quant_config.json"}
+
+
 def test_a_folder_wins_over_the_hub(hub, tmp_path):
     build("mixtral").save_pretrained(tmp_path / "owner/model")
     assert_same_layer("owner/model", tmp_path / "owner/model")

@@ -139,9 +139,12 @@ def copy_of(model):
 
 
 def publish(tmp_path, format):
+    return publish_as(tmp_path, *FORMATS[format])
+
+
+def publish_as(tmp_path, family, options, routed, shared, **sizes):
     """Writes a checkpoint, and returns a float32 model of the same values."""
-    family, options, routed, shared = FORMATS[format]
-    build(family).save_pretrained(tmp_path)
+    build(family, **sizes).save_pretrained(tmp_path)
     values = read(tmp_path)
     stored = dict(values)
     for name, tensor in list(values.items()):
@@ -250,11 +253,6 @@ def test_kimi_k3_has_situ_experts_of_a_latent_width(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization_config": {"quant_method": "modelopt"}}, 'quant_method: .* got "modelopt"'),
-        (compressed("nvfp4-pack-quantized"), 'format: .* got "nvfp4-pack-quantized"'),
-        (compressed("pack-quantized", group_size=128), "group_size: expected 32, got 128"),
-        (compressed("pack-quantized", num_bits=3), "num_bits: expected the bits .*, got 3"),
-        (compressed("pack-quantized", symmetric=False), "symmetric: expected true, got false"),
         (fp8_config([128, 128]) | {"expert_dtype": "int4"}, 'expert_dtype: .* got "int4"'),
         ({"hidden_act": "gelu"}, 'hidden_act: expected silu, swish or situ, got "gelu"'),
     ],

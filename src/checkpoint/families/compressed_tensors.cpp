@@ -1,4 +1,6 @@
-#include <fmt/core.h>
+// The quantization_config that the compressed-tensors library writes, which is `options` here.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -10,43 +12,50 @@
 namespace moefuse::checkpoint {
 namespace {
 
-// A target is a module's name, its class, or "re:" and a regular expression. Only what stands
-// outside all brackets is sure to be in a name that it matches.
-std::string outside_brackets(std::string_view target) {
-  std::string text;
-  int depth = 0;
-  for (std::size_t i = 0; i < target.size(); ++i) {
-    const char letter = target[i];
-    if (letter == '\\') ++i;
-    if (letter == '(' || letter == '[') ++depth;
-    if (depth <= 0) text += letter;
-    if (letter == ')' || letter == ']') --depth;
-  }
-  return text;
-}
+// A value of the key "format", and what it holds where a group does not say.
+struct Container {
+  std::string_view name;
+  // Empty if it may be either.
+  std::string_view type;
+  int bits;
+  // Each code has a byte, however few its bits.
+  bool is_unpacked = false;
+};
 
-bool lies_outside_moe(std::string_view target) {
-  constexpr std::array kOtherModules = {"attn", "Attention", "embed", "Embedding", "lm_head"};
-  const std::string text = outside_brackets(target);
-  const auto has = [&](const char* word) { return text.find(word) != std::string::npos; };
-  return !has("|") && std::ranges::any_of(kOtherModules, has);
+constexpr auto kContainers = std::to_array<Container>({{"float-quantized", "float", 8},
+                                                       {"int-quantized", "int", 8, true},
+                                                       {"naive-quantized", "", 8, true},
+                                                       {"pack-quantized", "int", 4},
+                                                       {"mxfp4-pack-quantized", "float", 4},
+                                                       {"nvfp4-pack-quantized", "float", 4},
+                                                       {"mxfp8-quantized", "float", 8},
+                                                       {"mixed-precision", "", 8}});
+
+const Container& read_container(const Config& config) {
+  const auto name = config.option<std::string>("format", {});
+  std::vector<std::string_view> names;
+  for (const Container& container : kContainers) {
+    if (name == names.emplace_back(container.name)) return container;
+  }
+  config.refuse("format", fmt::format("one of {}", fmt::join(names, ", ")));
 }
 
 // Those of the entries whose targets might include a module of the MoE block.
-std::vector<Config> that_may_apply(std::vector<Config> entries) {
-  std::erase_if(entries, [](const Config& entry) {
+std::vector<Config> that_may_apply(std::vector<Config> entries, int layer) {
+  std::erase_if(entries, [&](const Config& entry) {
     const auto targets = entry.option<std::vector<std::string>>("targets", {});
-    return !targets.empty() && std::ranges::all_of(targets, lies_outside_moe);
+    const auto applies = [&](const std::string& target) { return may_match_block(target, layer); };
+    return !targets.empty() && std::ranges::none_of(targets, applies);
   });
   return entries;
 }
 
 // The locations that are left act on attention, or are already multiplied into the weights.
-void require_folded_transforms(const Config& transforms) {
+void require_folded_transforms(const Config& transforms, int layer) {
   if (!transforms.has("config_groups")) transforms.refuse("config_groups", "an object");
   for (const Config& scheme : transforms.entries("config_groups")) {
     if (!scheme.has("apply")) scheme.refuse("apply", "a list");
-    for (const Config& use : that_may_apply(scheme.entries("apply"))) {
+    for (const Config& use : that_may_apply(scheme.entries("apply"), layer)) {
       constexpr std::array kHarmless = {"weight_input", "weight_output", "q_attn", "k_cache"};
       if (std::ranges::count(kHarmless, use.option<std::string>("location", {})) == 0) {
         use.refuse("location", "weight_input or weight_output, as activations are not transformed");
@@ -55,85 +64,87 @@ void require_folded_transforms(const Config& transforms) {
   }
 }
 
-template <typename T>
-void require_value(const Config& config, std::string_view key, T value) {
-  if (config.option(key, value) != value) config.refuse(key, fmt::format("{}", value));
-}
-
-// Dynamic FP8 is the one rounding of activations that the back ends make or stay within.
-void check_activations(const Config& group) {
+Recipe read_inputs(const Config& group) {
   if (group.has("output_activations")) group.refuse("output_activations", "null");
   const std::optional<Config> inputs = group.section("input_activations");
-  if (!inputs) return;
-  if (inputs->find<std::string>("type") != "float") inputs->refuse("type", "float");
-  require_value(*inputs, "num_bits", 8);
-  require_value(*inputs, "symmetric", true);
-  if (!inputs->is_on("dynamic")) inputs->refuse("dynamic", "true");
+  if (!inputs) return {};
+  const char* const type = inputs->says("type", "float") ? "FP" : "INT";
+  return {.type = fmt::format("{}{}", type, inputs->option("num_bits", 8, 8)),
+          // "local" is dynamic under one static scale.
+          .is_static = !inputs->is_on("dynamic") || inputs->says("dynamic", "local"),
+          .group = inputs->says("strategy", "group") ? inputs->option("group_size", 0) : 0,
+          .has_powers_of_two = inputs->says("scale_dtype", "torch.uint8")};
 }
 
-void check_weights(const Config& group, bool is_integer, int usual_bits) {
-  group.require_if_present("weights.type", is_integer ? "int" : "float");
-  const int bits = group.option("weights.num_bits", usual_bits);
-  if (std::ranges::none_of(kFormats, [&](const Format& format) {
-        return format.scales == Scales::kInTensor && format.is_integer() == is_integer &&
-               format.bits() == bits;
-      })) {
-    group.refuse("weights.num_bits", "the bits of a format that moefuse has");
+std::string_view read_format(const Config& group, const Container& container) {
+  const std::string usual(container.type.empty() ? "int" : container.type);
+  if (!container.type.empty()) group.require_if_present("weights.type", usual);
+  const auto type = group.option("weights.type", usual, usual);
+  if (type != "int" && type != "float") group.refuse("weights.type", "int or float");
+  const int bits = group.option("weights.num_bits", container.bits, container.bits);
+  if (bits != 4 && bits != 8) group.refuse("weights.num_bits", "4 or 8");
+  if (type == "int") return bits == 8 || container.is_unpacked ? "int8" : "int4";
+  if (bits == 8) return "fp8";
+  const bool is_nvfp4 =
+      container.name.starts_with("nvfp4") || group.says("weights.strategy", "tensor_group");
+  return is_nvfp4 ? "nvfp4" : "mxfp4";
+}
+
+std::optional<ScaleBlock> read_strategy(const Config& group, std::string_view format) {
+  if (format == "nvfp4") {
+    group.require_value("weights.group_size", kFp8ScaleColumns);
+    return std::nullopt;
   }
-  if (bits == 4) require_value(group, "weights.group_size", int{kSmallScaleBlock});
-  require_value(group, "weights.symmetric", true);
-  if (group.is_on("weights.dynamic")) group.refuse("weights.dynamic", "false");
-  if (!group.is_on("weights.actorder")) return;
-  const auto order = group.find<std::string>("weights.actorder");
-  if (order != "weight" && order != "static") group.refuse("weights.actorder", "weight or null");
+  const auto strategy = group.option<std::string>("weights.strategy", "group", "group");
+  if (strategy == "block") return read_scale_block(group, "weights.block_structure");
+  if (strategy == "channel") return ScaleBlock{.rows = 1};
+  if (strategy == "group") return read_group(group, "weights.group_size");
+  if (strategy != "tensor") group.refuse("weights.strategy", "block, group, channel or tensor");
+  return ScaleBlock{};
 }
 
-ScaleBlock read_strategy(const Config& group) {
-  const auto strategy = group.find<std::string>("weights.strategy");
-  if (strategy == "block") return read_scale_block(group, "weights.block_structure");
-  if (strategy == "channel") return {.rows = 1};
-  if (strategy == "group") return {1, group.option("weights.group_size", kSmallScaleBlock)};
-  if (strategy != "tensor") group.refuse("weights.strategy", "block, group, channel or tensor");
-  return {};
+Scheme read_scheme(const Config& group, const Container& container) {
+  const std::string_view format = read_format(group, container);
+  const bool is_symmetric = group.option("weights.symmetric", true, true);
+  if (!is_symmetric && format != "int4") {
+    group.refuse("weights.symmetric", "true, as only packed INT4 has zero points");
+  }
+  if (group.is_on("weights.dynamic")) group.refuse("weights.dynamic", "false");
+  constexpr std::string_view kOrder = "weights.actorder";
+  if (group.is_on(kOrder) && !group.says(kOrder, "weight") && !group.says(kOrder, "static")) {
+    group.refuse(kOrder, "weight or null, as inputs are not reordered (desc_act)");
+  }
+  return {.format = format,
+          .block = read_strategy(group, format),
+          .needs_zero_points = !is_symmetric,
+          .recipe = read_inputs(group)};
 }
 
 }  // namespace
 
-Quantisation read_compressed_tensors(const Config& options) {
-  const auto format = options.option<std::string>("format", {});
-  Quantisation quantisation{.scale_suffix = "_scale"};
-  const bool is_integer = format == "pack-quantized" || format == "int-quantized";
-  if (is_integer || format == "mxfp4-pack-quantized") {
-    quantisation.packs_integers = is_integer;
-  } else if (format != "float-quantized") {
-    options.refuse("format",
-                   "float-quantized, int-quantized, pack-quantized or mxfp4-pack-quantized");
-  }
-
-  std::optional<ScaleBlock> block;
-  for (const Config& group : that_may_apply(options.entries("config_groups"))) {
-    group.require_if_present("format", format);
-    check_weights(group, is_integer, format.ends_with("pack-quantized") ? 4 : 8);
-    check_activations(group);
-    if (quantisation.packs_integers && !group.has("weights.strategy")) continue;
-    const ScaleBlock own = read_strategy(group);
-    if (block && (own.rows != block->rows || own.columns != block->columns)) {
-      group.refuse("weights", "the strategy and block of the groups before it");
-    }
-    block = quantisation.fp8_block = quantisation.packed_block = own;
+Quantisation read_compressed_tensors(const Config& options, int layer) {
+  Quantisation quantisation{.global_scale_word = "weight_global_scale"};
+  const std::vector<Config> groups = options.entries("config_groups");
+  // A model that was only pruned or rotated.
+  if (groups.empty() && options.says("format", "dense")) return quantisation;
+  if (groups.empty()) quantisation.schemes = {read_scheme(options, read_container(options))};
+  for (const Config& group : that_may_apply(groups, layer)) {
+    const Container& container = read_container(group.has("format") ? group : options);
+    quantisation.schemes.push_back(read_scheme(group, container));
+    if (container.name.ends_with("pack-quantized")) quantisation.codes_word = "weight_packed";
   }
   return quantisation;
 }
 
 void require_plain_modules(const Config& options, const Description& description) {
   if (const auto transforms = options.section("transform_config")) {
-    require_folded_transforms(*transforms);
+    require_folded_transforms(*transforms, description.layer);
   }
   options.require_if_present("sparsity_config.format", "dense");
   if (options.section("moe_sparsity_config")) {
     const int kept = description.routing.num_experts - description.identity_experts;
-    require_value(options, options.key_at("moe_sparsity_config.num_experts", description.layer),
-                  kept);
+    options.require_value(options.key_at("moe_sparsity_config.num_experts", description.layer),
+                          kept);
   }
 }
 

@@ -43,6 +43,10 @@ int choose_layer(const Config& config, const Family& family, std::optional<int> 
     fail_in<ArgumentError>(config.path(), "expected an MoE layer, got {} dense ones", count);
   }
   if (!layer) return layers.front();
+  const int drafts = config.option(config.key_among(family.keys.draft_layers), 0);
+  for (int index = 0; index < std::min(drafts, kMaxLayers); ++index) {
+    layers.push_back(count + index);
+  }
   if (!std::ranges::binary_search(layers, *layer)) {
     fail("layer: expected an MoE layer of {} ({}), got {}, which {}",
          config.path().parent_path().string(), as_ranges(layers), *layer,
@@ -128,12 +132,14 @@ Description describe(const Config& model, std::optional<int> layer) {
   const Family& family = find_family(model);
   const Keys& keys = family.keys;
   const int index = choose_layer(model, family, layer);
+  const int draft = index - count_layers(model, keys);
   const Config config = model.of_layer(index);
   check_options(config, family);
   const std::int64_t width = config.size(keys.expert_width);
   const std::string_view shared_clamp = keys.shared_clamp.empty() ? keys.clamp : keys.shared_clamp;
   Description description{.family = family,
                           .layer = index,
+                          .draft = draft < 0 ? std::nullopt : std::optional(draft),
                           .routing = read_routing(config, family, index),
                           .activation = read_activation(config, family, keys.clamp, index),
                           .shared_activation = read_activation(config, family, shared_clamp, index),

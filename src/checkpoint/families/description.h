@@ -14,6 +14,8 @@ inline constexpr int kMaxLayers = 4096;
 struct Description {
   const Family& family;
   int layer = 0;
+  // Which of the draft layers it is, if it comes after the model's own.
+  std::optional<int> draft = {};
   Routing routing = {};
   Activation activation = {};
   Activation shared_activation = {};

@@ -16,6 +16,7 @@ using enum ExpertNames::Storage;
 constexpr ExpertNames kProjections = {.gate = "experts.{}.gate_proj.weight",
                                       .up = "experts.{}.up_proj.weight",
                                       .down = "experts.{}.down_proj.weight"};
+constexpr ExpertNames kWithoutGate = {.gate = kProjections.up, .down = kProjections.down};
 constexpr ExpertNames kNumbered = {
     .gate = "experts.{}.w1.weight", .up = "experts.{}.w3.weight", .down = "experts.{}.w2.weight"};
 constexpr ExpertNames kInMemory = {
@@ -26,6 +27,13 @@ constexpr ExpertNames kSharedExperts = {.gate = "shared_experts.gate_proj.weight
 constexpr ExpertNames kSharedExpert = {.gate = "shared_expert.gate_proj.weight",
                                        .up = "shared_expert.up_proj.weight",
                                        .down = "shared_expert.down_proj.weight"};
+constexpr ExpertNames kSharedMlp = {.gate = "shared_mlp.gate_proj.weight",
+                                    .up = "shared_mlp.up_proj.weight",
+                                    .down = "shared_mlp.down_proj.weight"};
+constexpr ExpertNames kTransposed = {.storage = kStacked,
+                                     .gate = "experts.gate_up_proj",
+                                     .down = "experts.down_proj",
+                                     .transposed = true};
 constexpr std::string_view kCorrectionBias = "gate.e_score_correction_bias";
 
 // For the many families whose checkpoints differ from memory only in keeping the experts apart.
@@ -61,7 +69,8 @@ Family like_deepseek_v3(const Synonyms& model_types, const Routing& routing, Lay
       .routing = routing,
       .activation = {.clamp = clamp},
       .shared_count = 1,
-      .keys = {.shared_count = {"n_shared_experts"},
+      .keys = {.draft_layers = {"num_nextn_predict_layers", "num_mtp_layers"},
+               .shared_count = {"n_shared_experts"},
                .normalize = {"norm_topk_prob"},
                .scale = "routed_scaling_factor",
                .num_groups = {"n_group"},
@@ -72,7 +81,13 @@ Family like_deepseek_v3(const Synonyms& model_types, const Routing& routing, Lay
       .layouts = apart_or_stacked({.selection_bias = kCorrectionBias, .shared = kSharedExperts})};
 }
 
-Family like_deepseek_v4(const Synonyms& model_types, decltype(Family::adjust) adjust) {
+Family without_shared_expert(Family family) {
+  family.shared_count = 0;
+  return family;
+}
+
+Family like_deepseek_v4(const Synonyms& model_types, decltype(Family::adjust) adjust,
+                        const Synonyms& draft_layers = {}) {
   return {.model_types = model_types,
           .routing = {.score = Score::kSqrtSoftplus,
                       .normalize = true,
@@ -80,7 +95,9 @@ Family like_deepseek_v4(const Synonyms& model_types, decltype(Family::adjust) ad
                       .scale = 1.5F},
           .activation = {.clamp = 10.0F},
           .shared_count = 1,
-          .keys = {.scale = "routed_scaling_factor", .clamp = "swiglu_limit"},
+          .keys = {.draft_layers = draft_layers,
+                   .scale = "routed_scaling_factor",
+                   .clamp = "swiglu_limit"},
           .fixed = {{"scoring_func", "sqrtsoftplus"}},
           .adjust = adjust,
           .layouts = {{.block = "ffn",
@@ -97,6 +114,14 @@ Family like_deepseek_v4(const Synonyms& model_types, decltype(Family::adjust) ad
                        .shared = kSharedExperts}}};
 }
 
+Layout in_gemma_block(std::string_view block) {
+  return {.block = block,
+          .router = "../router.proj.weight",
+          .router_gain = "../router.scale",
+          .expert_scale = "../router.per_expert_scale",
+          .experts = kInMemory};
+}
+
 void choose_groups_by_method(const Config& config, Description& description) {
   const auto method = config.option<std::string>("topk_method", "greedy", "greedy");
   if (method == "greedy") {
@@ -107,6 +132,7 @@ void choose_groups_by_method(const Config& config, Description& description) {
 }
 
 void route_first_layers_by_table(const Config& config, Description& description) {
+  if (description.draft) return;
   const bool by_table = config.has("mlp_layer_types")
                             ? config.find<std::string>(
                                   config.key_at("mlp_layer_types", description.layer)) == "hash_moe"
@@ -174,7 +200,7 @@ std::vector<Family> make_table() {
 
       like_deepseek_v3({"deepseek_v3", "kimi_k2"}, biased_sigmoid(2.5F, 8, 4), after_dense<3>),
       like_deepseek_v3({"deepseek_v32"}, biased_sigmoid(2.5F, 8, 4), as_listed_or<after_dense<3>>),
-      like_deepseek_v4({"deepseek_v4"}, route_first_layers_by_table),
+      like_deepseek_v4({"deepseek_v4"}, route_first_layers_by_table, {"num_nextn_predict_layers"}),
       like_deepseek_v4({"deepseek_v41", "deepseek_v41_text"}, require_no_temperature),
 
       {.model_types = {"ernie4_5_moe"},
@@ -198,14 +224,10 @@ std::vector<Family> make_table() {
        .activation = Activation::named("geglu_tanh"),
        .keys = {.top_k = {"top_k_experts"}, .activation = "hidden_activation"},
        .is_moe = where_gemma_enables,
-       .layouts =
-           {{.block = "experts",
-             .router = "../router.proj.weight",
-             .router_gain = "../router.scale",
-             .expert_scale = "../router.per_expert_scale",
-             .experts = {.storage = kStacked, .gate = "gate_up_proj", .down = "down_proj"}}}},
+       .layouts = {in_gemma_block("moe"), in_gemma_block("")}},
 
-      like_deepseek_v3({"glm4_moe"}, biased_sigmoid(1.0F), after_dense<1>),
+      like_deepseek_v3({"glm4_moe", "glm4v_moe", "glm4v_moe_text"}, biased_sigmoid(1.0F),
+                       after_dense<1>),
       like_deepseek_v3({"glm4_moe_lite"}, biased_sigmoid(1.8F), as_listed_or<after_dense<1>>),
       like_deepseek_v3({"glm5_next", "glm5_next_text"}, biased_sigmoid(2.5F),
                        as_listed_or<after_dense<3>>, 10.0F),
@@ -224,8 +246,7 @@ std::vector<Family> make_table() {
                     .experts = {.storage = kStacked,
                                 .gate = "experts.gate_up_proj",
                                 .down = "experts.down_proj",
-                                .gate_bias = "experts.gate_up_proj_bias",
-                                .down_bias = "experts.down_proj_bias",
+                                .has_biases = true,
                                 .transposed = true,
                                 .interleaved = true}}}},
 
@@ -249,10 +270,23 @@ std::vector<Family> make_table() {
        .shared_count = 1,
        .keys = {.top_k = {"num_experts_per_tok", "moe_topk"},
                 .expert_width = {"intermediate_size"}},
-       .layouts = apart_or_stacked({.router = "gate.wg.weight",
-                                    .shared = {.gate = "shared_mlp.gate_proj.weight",
-                                               .up = "shared_mlp.up_proj.weight",
-                                               .down = "shared_mlp.down_proj.weight"}})},
+       .layouts = apart_or_stacked({.router = "gate.wg.weight", .shared = kSharedMlp})},
+
+      {.model_types = {"hy_v3"},
+       .routing = biased_sigmoid(2.826F),
+       .shared_count = 1,
+       .keys = {.draft_layers = {"num_nextn_predict_layers"},
+                .shared_count = {"num_shared_experts"},
+                .normalize = {"route_norm"},
+                .scale = "router_scaling_factor"},
+       .is_moe = as_listed_or<after_dense<1>>,
+       .layouts = {{.router = "router.gate.weight",
+                    .selection_bias = "expert_bias",
+                    .experts = kProjections,
+                    .shared = kSharedMlp},
+                   {.selection_bias = "e_score_correction_bias",
+                    .experts = kInMemory,
+                    .shared = kSharedExperts}}},
 
       {.model_types = {"kimi_linear", "kimi_k3"},
        .routing = biased_sigmoid(2.446F),
@@ -288,7 +322,6 @@ std::vector<Family> make_table() {
        .layouts =
            apart_or_stacked({.block = "feed_forward", .selection_bias = "expert_bias"}, kNumbered)},
 
-      // Its FP8 release keeps the experts apart.
       {.model_types = {"llama4", "llama4_text"},
        .routing = {.score = Score::kSigmoid},
        .shared_count = 1,
@@ -297,17 +330,11 @@ std::vector<Family> make_table() {
        .is_moe = in_llama4_list,
        .layouts = {{.block = "feed_forward",
                     .router = "router.weight",
-                    .experts = kProjections,
-                    .shared = kSharedExpert},
-                   {.block = "feed_forward",
-                    .router = "router.weight",
-                    .experts = {.storage = kStacked,
-                                .gate = "experts.gate_up_proj",
-                                .down = "experts.down_proj",
-                                .transposed = true},
+                    .experts = kTransposed,
                     .shared = kSharedExpert}}},
 
       {.model_types = {"longcat_flash"},
+       .architecture = "LongcatFlashForCausalLM",
        .routing = {.scale = 6.0F},
        .keys = {.num_layers = {"num_layers"},
                 .top_k = {"num_experts_per_tok", "moe_topk"},
@@ -316,6 +343,9 @@ std::vector<Family> make_table() {
        .adjust = add_identity_experts,
        .layouts = apart_or_stacked({.router = "router.classifier.weight",
                                     .selection_bias = "router.e_score_correction_bias"})},
+
+      without_shared_expert(
+          like_deepseek_v3({"mimo_v2_flash"}, biased_sigmoid(1.0F), as_listed_or<after_dense<1>>)),
 
       {.model_types = {"minimax_m2"},
        .routing = {.score = Score::kSigmoid, .normalize = true},
@@ -346,6 +376,17 @@ std::vector<Family> make_table() {
                     .shared = {.gate = "shared_experts.gate_up_proj.weight",
                                .down = "shared_experts.down_proj.weight"}}}},
 
+      {.model_types = {"mistral4"},
+       .routing = {.normalize = true, .norm_eps = 1e-20F},
+       .shared_count = 1,
+       .keys = {.shared_count = {"n_shared_experts"},
+                .normalize = {"norm_topk_prob"},
+                .scale = "routed_scaling_factor",
+                .num_groups = {"n_group"},
+                .top_groups = "topk_group"},
+       .is_moe = after_dense<0>,
+       .layouts = {{.experts = kInMemory, .shared = kSharedExperts}}},
+
       {.model_types = {"mixtral"},
        .routing = {.normalize = true},
        .keys = {.expert_width = {"intermediate_size"}},
@@ -365,8 +406,7 @@ std::vector<Family> make_table() {
        .is_moe = in_nemotron_pattern,
        .layouts = {{.block = "mixer",
                     .selection_bias = kCorrectionBias,
-                    .experts = {.gate = "experts.{}.up_proj.weight",
-                                .down = "experts.{}.down_proj.weight"},
+                    .experts = kWithoutGate,
                     .shared = kNemotronShared,
                     .latent = kNemotronLatent},
                    {.block = "mixer",
@@ -384,11 +424,18 @@ std::vector<Family> make_table() {
       like_qwen({"qwen2_moe"}, /*normalize=*/false, {"norm_topk_prob"}),
       like_qwen({"qwen3_5_moe", "qwen3_5_moe_text"}, /*normalize=*/true, {}),
       like_qwen({"qwen3_next"}, /*normalize=*/true, {"norm_topk_prob"}),
+      like_qwen({"qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"}, /*normalize=*/true,
+                {"norm_topk_prob"}),
 
       {.model_types = {"qwen3_moe"},
        .keys = {.normalize = {"norm_topk_prob"}},
        .is_moe = at_sparse_steps,
        .layouts = apart_or_stacked({})},
+
+      {.model_types = {"qwen3_vl_moe", "qwen3_vl_moe_text"},
+       .routing = {.normalize = true},
+       .is_moe = at_sparse_steps,
+       .layouts = {{.experts = kTransposed}, {.experts = kInMemory}}},
 
       {.model_types = {"step3p5", "step3p7"},
        .routing = {.score = Score::kSigmoid, .normalize = true},
@@ -418,6 +465,17 @@ std::vector<Family> make_table() {
 
 }  // namespace
 
+std::vector<Layout> stored_layouts(const Family& family) {
+  std::vector<Layout> layouts = family.layouts;
+  for (Layout layout : family.layouts) {
+    const bool has_biases = layout.experts.has_biases;
+    layout.experts = family.activation.has_gate() ? kProjections : kWithoutGate;
+    layout.experts.has_biases = has_biases;
+    layouts.push_back(layout);
+  }
+  return layouts;
+}
+
 const Family& find_family(const Config& config) {
   static const std::vector<Family> table = make_table();
   // The wrapper comes first, because some give their text model the type of an older family.
@@ -425,6 +483,12 @@ const Family& find_family(const Config& config) {
        {config.outer_model_type(), config.option<std::string>("model_type", {})}) {
     for (const Family& family : table) {
       if (std::ranges::count(family.model_types, model_type) > 0) return family;
+    }
+  }
+  if (!config.has("model_type")) {
+    for (const std::string& name : config.option<std::vector<std::string>>("architectures", {})) {
+      const auto family = std::ranges::find(table, name, &Family::architecture);
+      if (!name.empty() && family != table.end()) return *family;
     }
   }
   Synonyms known;

@@ -18,6 +18,8 @@ struct Description;
 // two synonyms, the first is the one that Transformers obeys.
 struct Keys {
   Synonyms num_layers = {"num_hidden_layers"};
+  // The MoE layers that follow those, for speculative decoding.
+  Synonyms draft_layers = {};
   Synonyms num_experts = {"n_routed_experts", "num_local_experts", "num_experts",
                           "moe_num_experts"};
   Synonyms top_k = {"num_experts_per_tok"};
@@ -42,6 +44,8 @@ using KeyedTexts = std::vector<std::pair<std::string_view, std::string_view>>;
 
 struct Family {
   Synonyms model_types;
+  // The class that `architectures` names, where the released config.json has no model_type.
+  std::string_view architecture = {};
   // These three hold where config.json says nothing.
   Routing routing = {};
   Activation activation = {};
@@ -58,6 +62,10 @@ struct Family {
   // As published. The last is how Transformers holds the tensors in memory.
   std::vector<Layout> layouts = {};
 };
+
+// The family's layouts, and each again with its experts as quantisers save them: split into
+// `experts.N.gate_proj` and so on.
+std::vector<Layout> stored_layouts(const Family& family);
 
 // The family that the config's model_type names.
 const Family& find_family(const Config& config);

@@ -9,7 +9,7 @@ namespace moefuse::checkpoint {
 // Names are inside the block. One that starts with this is beside it, in the decoder layer.
 inline constexpr std::string_view kBeside = "../";
 
-// Matrices are [out, in]. matrix.h has the names that quantised ones derive from these.
+// Matrices are [out, in]. module.h has the names that quantised ones derive from these.
 struct ExpertNames {
   enum class Storage : std::uint8_t {
     // Matrices for each expert. "{}" in a name stands for the expert's number.
@@ -23,9 +23,8 @@ struct ExpertNames {
   std::string_view gate = {};
   std::string_view up = {};
   std::string_view down = {};
-  std::string_view gate_bias = {};
-  std::string_view down_bias = {};
-  // Unquantised matrices are [in, out].
+  bool has_biases = false;
+  // As published, the matrices are [in, out].
   bool transposed = false;
   bool interleaved = false;
 };
@@ -41,7 +40,7 @@ struct LatentNames {
 
 // An empty name is a part that the family lacks.
 struct Layout {
-  // The block's name inside a decoder layer.
+  // The block's name inside a decoder layer, if it is a module.
   std::string_view block = "mlp";
   std::string_view router = "gate.weight";
   // [H]. The router's input is multiplied by this and by 1 / sqrt(H).

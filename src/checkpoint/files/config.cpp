@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -119,12 +120,17 @@ std::optional<Config> Config::section(std::string_view key) const {
   return std::nullopt;
 }
 
-std::vector<Config> Config::entries(std::string_view key) const {
+std::vector<Config> Config::entries(std::string_view key,
+                                    const std::function<bool(std::string_view)>& wanted) const {
   if (!has(key)) return {};
   if (!lookup(key)->is_structured()) refuse(key, "an object or a list");
   std::vector<Config> entries;
   for (const auto& [name, value] : lookup(key)->items()) {
-    if (!value.is_object()) refuse(fmt::format("{}.{}", key, name), "an object");
+    if (wanted && !wanted(name)) continue;
+    if (!value.is_object()) {
+      fail_in<ArgumentError>(path_, "{}{}.{}: expected an object, got {}", prefix_, key, name,
+                             excerpt(value));
+    }
     entries.push_back(part(value, fmt::format("{}.{}", key, name)));
   }
   return entries;
@@ -136,6 +142,13 @@ bool Config::has(std::string_view key) const {
 }
 
 bool Config::is_on(std::string_view key) const { return has(key) && *lookup(key) != false; }
+
+bool Config::says(std::string_view key, std::string_view word) const {
+  const json* const value = lookup(key);
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return value != nullptr && value->is_string() &&
+         std::ranges::equal(value->get_ref<const std::string&>(), word, {}, lower, lower);
+}
 
 std::optional<int> Config::length(std::string_view key) const {
   const json* const value = lookup(key);

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -28,14 +31,17 @@ class Config {
   // The value of `key` as a config of its own, unless it is absent, null or empty. As in
   // Transformers, the one at the top hides that under text_config.
   std::optional<Config> section(std::string_view key) const;
-  // The values in the object or list under `key`.
-  std::vector<Config> entries(std::string_view key) const;
+  // The values in the object or list under `key`, or those whose names are `wanted`.
+  std::vector<Config> entries(std::string_view key,
+                              const std::function<bool(std::string_view)>& wanted = {}) const;
 
   // Present, and not null.
   bool has(std::string_view key) const;
 
   // Present, and neither null nor false.
   bool is_on(std::string_view key) const;
+  // The value is this string, in either case.
+  bool says(std::string_view key, std::string_view word) const;
   // Nothing unless the value is a list.
   std::optional<int> length(std::string_view key) const;
 
@@ -62,6 +68,11 @@ class Config {
 
   // Refuses any string but `value`.
   void require_if_present(std::string_view key, std::string_view value) const;
+  // Refuses any number or flag but `value`.
+  template <typename T>
+  void require_value(std::string_view key, T value) const {
+    if (option(key, value, value) != value) refuse(key, fmt::format("{}", value));
+  }
   // Refuses, as not implemented, the value that `key` has.
   [[noreturn]] void refuse(std::string_view key, std::string_view expected) const;
 

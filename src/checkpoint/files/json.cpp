@@ -55,12 +55,11 @@ std::string reason(const nlohmann::json::exception& error) {
   return shortened(std::string(message.substr(0, message.find("; last read"))), 200);
 }
 
-}  // namespace
-
-nlohmann::json parse_json_object(const std::filesystem::path& path, std::string_view text) {
+nlohmann::json parse_object(const std::filesystem::path& path, std::string_view text,
+                            const nlohmann::json::parser_callback_t& keeps) {
   nlohmann::json value;
   try {
-    value = nlohmann::json::parse(make_strict(text, path));
+    value = nlohmann::json::parse(make_strict(text, path), keeps);
   } catch (const nlohmann::json::exception& error) {
     fail_in(path, "expected JSON in UTF-8, got: {}", reason(error));
   }
@@ -68,11 +67,43 @@ nlohmann::json parse_json_object(const std::filesystem::path& path, std::string_
   return value;
 }
 
+nlohmann::json parse_range(const File& file, std::int64_t offset, std::int64_t bytes,
+                           std::int64_t most, const nlohmann::json::parser_callback_t& keeps) {
+  if (bytes > most) fail_in(file.path(), "expected at most {} bytes of JSON, got {}", most, bytes);
+  const std::shared_ptr<void> text = file.map(offset, bytes);
+  return parse_object(
+      file.path(), {static_cast<const char*>(text.get()), static_cast<std::size_t>(bytes)}, keeps);
+}
+
+}  // namespace
+
+nlohmann::json parse_json_object(const std::filesystem::path& path, std::string_view text) {
+  return parse_object(path, text, nullptr);
+}
+
 nlohmann::json read_json_object(const File& file, std::int64_t offset, std::int64_t bytes) {
-  if (bytes > kMaxJsonBytes) {
-    fail_in(file.path(), "expected at most {} bytes of JSON, got {}", kMaxJsonBytes, bytes);
-  }
-  return parse_json_object(file.path(), file.read(offset, bytes));
+  return parse_range(file, offset, bytes, kMaxJsonBytes, nullptr);
+}
+
+nlohmann::json read_json_index(const File& file, std::string_view key, const VisitMember& visit) {
+  using nlohmann::json;
+  bool is_inside = false;
+  std::optional<std::string> name;
+  const auto keeps = [&](int depth, json::parse_event_t event, const json& parsed) {
+    const bool is_key = event == json::parse_event_t::key;
+    if (depth == 1 && is_key) is_inside = parsed.get_ref<const std::string&>() == key;
+    if (depth != 2 || !is_inside) return true;
+    if (is_key) {
+      name = parsed.get<std::string>();
+    } else if (name) {
+      visit(*name, event == json::parse_event_t::value         ? parsed
+                   : event == json::parse_event_t::array_start ? json::array()
+                                                               : json::object());
+      name.reset();
+    }
+    return !is_key;
+  };
+  return parse_range(file, 0, file.size(), kMaxIndexBytes, keeps);
 }
 
 nlohmann::json read_json_object(const File& file) { return read_json_object(file, 0, file.size()); }

@@ -130,18 +130,13 @@ DType StoredTensor::dtype(std::span<const DType> choices) const {
 }
 
 std::int64_t StoredTensor::element_bytes() const {
-  if (format == "U8" || format == "I8") return 1;
+  for (const int bytes : {1, 2, 4, 8}) {
+    if (format == fmt::format("U{}", 8 * bytes) || format == fmt::format("I{}", 8 * bytes)) {
+      return bytes;
+    }
+  }
   const auto* const known = std::ranges::find(kSpellings, format, &Spelling::second);
   return known == kSpellings.end() ? 0 : size_of(known->first);
-}
-
-StoredTensor StoredTensor::slice(std::int64_t begin, std::int64_t end) const {
-  const std::int64_t entry_bytes = bytes / shape.front();
-  StoredTensor part = *this;
-  part.shape.front() = end - begin;
-  part.offset += begin * entry_bytes;
-  part.bytes = (end - begin) * entry_bytes;
-  return part;
 }
 
 Header read_safetensors_header(const fs::path& path) {

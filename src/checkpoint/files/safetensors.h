@@ -33,8 +33,9 @@ struct StoredTensor {
   DType dtype(std::span<const DType> choices) const;
   // Zero for a format that is not known.
   std::int64_t element_bytes() const;
-  // Entries `[begin, end)` of the first axis.
-  StoredTensor slice(std::int64_t begin, std::int64_t end) const;
+  bool is_integer() const {
+    return element_bytes() != 0 && (format.starts_with('I') || format.starts_with('U'));
+  }
   // The address need not be aligned.
   std::shared_ptr<void> map() const { return file->map(offset, bytes); }
 };

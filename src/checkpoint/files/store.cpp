@@ -27,12 +27,11 @@ void for_each_under(const Map& map, std::string_view prefix, const Visit& visit)
 
 }  // namespace
 
-Store::Store(fs::path folder) : folder_(std::move(folder)), listing_(folder_ / kSingleFile) {
+Store::Store(fs::path folder, std::vector<std::string> prefixes)
+    : folder_(std::move(folder)), prefixes_(std::move(prefixes)), listing_(folder_ / kSingleFile) {
   // Like Transformers, this prefers the single file where there are both.
   if (is_present(listing_)) {
-    for (const auto& [name, tensor] : headers_[kSingleFile] = read_safetensors_header(listing_)) {
-      file_of_.emplace(name, kSingleFile);
-    }
+    for (const auto& [name, tensor] : open(kSingleFile)) file_of_.emplace(name, kSingleFile);
     return;
   }
   listing_ = folder_ / kIndexFile;
@@ -42,20 +41,34 @@ Store::Store(fs::path folder) : folder_(std::move(folder)), listing_(folder_ / k
   read_index();
 }
 
+bool Store::is_wanted(std::string_view name) const {
+  return std::ranges::any_of(prefixes_, [&](const std::string& p) { return name.starts_with(p); });
+}
+
 void Store::read_index() {
-  const nlohmann::json index = read_json_object(File(listing_));
-  const auto files = index.find("weight_map");
-  if (files == index.end() || !files->is_object()) {
-    fail_in(listing_, "weight_map: expected an object, got {}",
-            files == index.end() ? "none" : excerpt(*files));
-  }
-  for (const auto& [name, file] : files->items()) {
+  constexpr const char* kKey = "weight_map";
+  const auto add = [&](const std::string& name, const nlohmann::json& file) {
     if (!file.is_string() || !stays_in_folder(file.get<std::string>())) {
       fail_in(listing_, "{}: expected the name of a file inside the folder, got {}", name,
               excerpt(file));
     }
-    file_of_.emplace_hint(file_of_.end(), name, file.get<std::string>());
+    if (is_wanted(name)) file_of_[name] = file.get<std::string>();
+  };
+  const nlohmann::json index = read_json_index(File(listing_), kKey, add);
+  const auto files = index.find(kKey);
+  if (files == index.end() || !files->is_object()) {
+    fail_in(listing_, "{}: expected an object, got {}", kKey,
+            files == index.end() ? "none" : excerpt(*files));
   }
+}
+
+const Header& Store::open(const std::string& file) {
+  if (!headers_.contains(file)) {
+    Header header = read_safetensors_header(folder_ / file);
+    std::erase_if(header, [&](const auto& entry) { return !is_wanted(entry.first); });
+    headers_.emplace(file, std::move(header));
+  }
+  return headers_.at(file);
 }
 
 bool Store::has_names_under(std::string_view prefix) const {
@@ -70,18 +83,21 @@ std::set<std::string> Store::files_under(std::string_view prefix) const {
   return files;
 }
 
-const StoredTensor& Store::take(const std::string& name) {
+const StoredTensor& Store::look_at(const std::string& name) {
   const auto entry = file_of_.find(name);
   if (entry == file_of_.end()) fail_in(listing_, "the tensor {} is missing", name);
   const std::string& file = entry->second;
-  if (!headers_.contains(file)) headers_.emplace(file, read_safetensors_header(folder_ / file));
-  const Header& header = headers_.at(file);
+  const Header& header = open(file);
   const auto tensor = header.find(name);
   if (tensor == header.end()) {
     fail_in(folder_ / file, "the tensor {} is missing, though the index puts it here", name);
   }
-  taken_.insert(name);
   return tensor->second;
+}
+
+const StoredTensor& Store::take(const std::string& name) {
+  taken_.insert(name);
+  return look_at(name);
 }
 
 void Store::leave(std::string_view prefix) {

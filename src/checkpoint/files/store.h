@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/files/safetensors.h"
 
@@ -17,13 +18,16 @@ inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 // A folder's tensors by name, in one file or in shards. A shard is opened when it is first needed.
 class Store {
  public:
-  explicit Store(std::filesystem::path folder);
+  // It knows only the names that start with one of `prefixes`, since a model may have a million.
+  Store(std::filesystem::path folder, std::vector<std::string> prefixes);
 
   bool contains(std::string_view name) const { return file_of_.contains(name); }
   bool has_names_under(std::string_view prefix) const;
   // Relative to the folder.
   std::set<std::string> files_under(std::string_view prefix) const;
 
+  const StoredTensor& look_at(const std::string& name);
+  // The same, and counts the tensor as used.
   const StoredTensor& take(const std::string& name);
   // Counts the tensors whose names start with `prefix` as taken.
   void leave(std::string_view prefix);
@@ -31,9 +35,12 @@ class Store {
   void require_all_taken(std::string_view prefix) const;
 
  private:
+  bool is_wanted(std::string_view name) const;
   void read_index();
+  const Header& open(const std::string& file);
 
   std::filesystem::path folder_;
+  std::vector<std::string> prefixes_;
   // The file that lists the names.
   std::filesystem::path listing_;
   std::map<std::string, std::string, std::less<>> file_of_;

@@ -19,6 +19,15 @@ void require_usual_file_names(const Config& config) {
   }
 }
 
+// Other widths are padded, but these are the caller's.
+void require_usable_hidden_width(const Config& config, const Description& description) {
+  const std::string multiple = fmt::format("a multiple of {}", kWidthMultiple);
+  if (description.hidden_width % kWidthMultiple != 0) config.refuse("hidden_size", multiple);
+  if (description.latent_width % kWidthMultiple != 0) {
+    config.refuse(description.family.keys.latent_width, multiple);
+  }
+}
+
 // Transformers applies a PEFT adapter that lies beside a model.
 void require_no_adapter(const fs::path& folder, int layer) {
   const fs::path file = folder / "adapter_model.safetensors";
@@ -41,12 +50,13 @@ Description describe_folder(const fs::path& folder, std::optional<int> layer) {
   const Config config(folder / "config.json");
   Description description = describe(config, layer);
   description.quantisation = read_quantisation(config, description);
+  require_usable_hidden_width(config, description);
   require_usual_file_names(config);
   require_no_adapter(folder, description.layer);
   return description;
 }
 
-LayerSpec checked_shapes(const fs::path& folder, const LayerReader& reader) {
+LayerSpec checked_shapes(const fs::path& folder, LayerReader& reader) {
   LayerSpec shapes = reader.read(std::nullopt);
   reader.require_all_read();
   try {
@@ -61,17 +71,19 @@ LayerSpec checked_shapes(const fs::path& folder, const LayerReader& reader) {
 
 LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
   const Description description = describe_folder(folder, layer);
-  Store store(folder);
+  LayerReader reader(description, folder);
   return {.family = std::string(description.family.model_types.front()),
           .layer = description.layer,
           .is_latent = description.latent_width != 0,
-          .shapes = checked_shapes(folder, LayerReader(description, store))};
+          .shapes = checked_shapes(folder, reader),
+          .recipes = reader.recipes(),
+          .expert_width = description.expert_width,
+          .shared_width = description.shared_width};
 }
 
 LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank) {
   const Description description = describe_folder(folder, layer);
-  Store store(folder);
-  const LayerReader reader(description, store);
+  LayerReader reader(description, folder);
   // Finds any fault before gigabytes are copied.
   checked_shapes(folder, reader);
   return reader.read(device, rank);
@@ -80,11 +92,7 @@ LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device de
 std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<int> layer) {
   const Description description = describe_folder(folder, layer);
   if (!is_present(folder / kIndexFile)) return {kSingleFile};
-  Store store(folder);
-  std::set<std::string> files;
-  for (const std::string& prefix : LayerReader(description, store).prefixes()) {
-    files.merge(store.files_under(prefix));
-  }
+  const std::set<std::string> files = LayerReader(description, folder).files();
   return {files.begin(), files.end()};
 }
 

@@ -7,9 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/families/quantisation.h"
 #include "moefuse/distributed.h"
 
 namespace moefuse::checkpoint {
+
+// Nothing for experts that are not quantised.
+struct Recipes {
+  std::optional<Recipe> routed = {};
+  std::optional<Recipe> shared = {};
+};
 
 struct LayerInfo {
   // The family's first model_type.
@@ -19,6 +26,10 @@ struct LayerInfo {
   bool is_latent = false;
   // Shapes and dtypes alone: every tensor's data is null.
   LayerSpec shapes = {};
+  Recipes recipes = {};
+  // Before any padding.
+  std::int64_t expert_width = 0;
+  std::int64_t shared_width = 0;
 };
 
 // Makes every check that `load_layer` makes, and reads no weights.
@@ -28,7 +39,7 @@ LayerSpec load_layer(const std::filesystem::path& folder, std::optional<int> lay
                      Rank rank = {});
 
 // The safetensors files that the layer needs, relative to `folder`. So that a download can be
-// planned, this reads only config.json and, if the model has one, the index.
+// planned, this reads only the configs and, if the model has one, the index.
 std::vector<std::string> files_for_layer(const std::filesystem::path& folder,
                                          std::optional<int> layer);
 

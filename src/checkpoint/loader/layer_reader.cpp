@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <span>
 
+#include "checkpoint/loader/stack.h"
 #include "core/argument.h"
+#include "reference/reference.h"
 
 namespace moefuse::checkpoint {
 namespace {
@@ -20,10 +21,29 @@ constexpr std::array<std::string_view, 6> kLayerLists = {
     "language_model.model.blocks.",  // Kimi-K2.5, as Transformers saves it.
     "backbone.layers."};             // Nemotron.
 
-std::string layer_prefix(const Store& store, int layer) {
-  const auto* const found = std::ranges::find_if(
-      kLayerLists, [&](std::string_view list) { return store.has_names_under(list); });
-  return fmt::format("{}{}.", found == kLayerLists.end() ? kLayerLists.front() : *found, layer);
+// What the layer's names may start with, the usual way first.
+std::vector<std::string> layer_prefixes(const Description& description) {
+  std::vector<std::string> prefixes;
+  for (const std::string_view list : kLayerLists) {
+    prefixes.push_back(fmt::format("{}{}.", list, description.layer));
+  }
+  // DeepSeek-V4 numbers its draft layers anew.
+  if (description.draft) prefixes.push_back(fmt::format("mtp.{}.", *description.draft));
+  return prefixes;
+}
+
+std::string layer_prefix(const Store& store, const Description& description,
+                         const std::filesystem::path& folder) {
+  const std::vector<std::string> prefixes = layer_prefixes(description);
+  for (const std::string& prefix : prefixes) {
+    if (store.has_names_under(prefix)) return prefix;
+  }
+  // Transformers and most quantisers drop it, and leave the config as it was.
+  if (description.draft) {
+    fail("layer: expected an MoE layer of {}, got {}, a draft layer whose tensors were left out",
+         folder.string(), description.layer);
+  }
+  return prefixes.front();
 }
 
 // Enough to tell layouts apart, and one in each module that a layout touches.
@@ -34,34 +54,34 @@ std::vector<std::string_view> landmarks(const Layout& layout) {
   return names;
 }
 
-std::vector<std::string_view> gate_up_names(const ExpertNames& names) {
-  if (names.up.empty()) return {names.gate};
-  return {names.gate, names.up};
-}
-
-// Otherwise one block of scales would hold both gate rows and up rows.
-void require_whole_blocks(const Matrix& gate_up, std::int64_t width) {
-  if (!gate_up.scales || gate_up.block.rows == 0 || width % gate_up.block.rows == 0) return;
-  fail_in<ArgumentError>(gate_up.values.file->path(),
-                         "{}: expected stacked FP8 experts a multiple of {} wide, got {}",
-                         gate_up.values.name, gate_up.block.rows, width);
-}
-
-std::span<float> floats_of(const Tensor& tensor) {
-  return {static_cast<float*>(tensor.data), static_cast<std::size_t>(tensor.num_elements())};
-}
-
 }  // namespace
 
-LayerReader::LayerReader(const Description& description, Store& store)
-    : description_(description), store_(store), layer_(layer_prefix(store, description.layer)) {
+LayerReader::LayerReader(const Description& description, const std::filesystem::path& folder)
+    : description_(description),
+      store_(folder, layer_prefixes(description)),
+      layer_(layer_prefix(store_, description, folder)) {
   // The best fit need not be whole, so that a missing tensor is reported under its right name.
-  whole_layout_ = std::ranges::max(description.family.layouts, {}, [&](const Layout& layout) {
-    return std::ranges::count_if(landmarks(layout), [&](std::string_view name) {
-      return store.has_names_under(full_name(layout, name));
-    });
-  });
+  whole_layout_ =
+      std::ranges::max(stored_layouts(description.family), {}, [&](const Layout& layout) {
+        return std::ranges::count_if(landmarks(layout), [&](std::string_view name) {
+          return store_.has_names_under(stem_of(full_name(layout, name)));
+        });
+      });
   layout_ = description.parts_of(whole_layout_);
+}
+
+std::set<std::string> LayerReader::files() const {
+  std::set<std::string> files;
+  for (const std::string& prefix : prefixes_of(layout_)) files.merge(store_.files_under(prefix));
+  return files;
+}
+
+Recipes LayerReader::recipes() const {
+  const auto recipe_of = [](const std::optional<StoredExperts>& experts) -> std::optional<Recipe> {
+    if (!experts || !experts->gate_up.front().format->is_quantised()) return std::nullopt;
+    return experts->gate_up.front().recipe;
+  };
+  return {recipe_of(routed_), recipe_of(shared_)};
 }
 
 void LayerReader::require_all_read() const {
@@ -81,10 +101,11 @@ std::string LayerReader::full_name(const Layout& layout, std::string_view name,
                                    std::int64_t expert) const {
   const std::string numbered = fmt::format(fmt::runtime(name), expert);
   if (name.starts_with(kBeside)) return layer_ + numbered.substr(kBeside.size());
+  if (layout.block.empty()) return layer_ + numbered;
   return fmt::format("{}{}.{}", layer_, layout.block, numbered);
 }
 
-const StoredTensor& LayerReader::take(std::string_view name, const Shape& shape) const {
+const StoredTensor& LayerReader::take(std::string_view name, const Shape& shape) {
   const StoredTensor& tensor = store_.take(full_name(layout_, name));
   // ERNIE stores its bias as one row.
   if (shape.size() != 1 || tensor.shape != Shape{1, shape.front()}) require_shape(tensor, shape);
@@ -92,103 +113,93 @@ const StoredTensor& LayerReader::take(std::string_view name, const Shape& shape)
 }
 
 std::optional<Tensor> LayerReader::read_floats(std::string_view name, const Dims& shape,
-                                               std::optional<Device> device) const {
+                                               std::optional<Device> device) {
   if (name.empty()) return std::nullopt;
   const StoredTensor& tensor = take(name, {shape.begin(), shape.end()});
   return Stack{tensor.dtype(kFloatTypes), shape, {tensor}}.load(device);
 }
 
-// Each own expert's matrices in turn.
-std::vector<Matrix> LayerReader::take_matrices(const StoredBank& bank,
-                                               const std::vector<std::string_view>& names,
-                                               const Shape& shape) const {
-  const auto take_one = [&](std::string_view name, std::int64_t expert, const Shape& whole) {
-    return take_matrix(store_, description_.quantisation, full_name(layout_, name, expert), whole,
-                       bank.names.transposed);
-  };
-  const std::int64_t stored = bank.count + (names.front() == bank.names.gate ? bank.spare : 0);
-  const std::int64_t first = bank.own.first;
-  const std::int64_t end = first + bank.own.count;
-  std::vector<Matrix> parts;
-  if (bank.names.storage == ExpertNames::Storage::kApart) {
-    for (std::int64_t expert = 0; expert < stored; ++expert) {
-      for (const std::string_view name : names) {
-        if (expert >= first && expert < end) {
-          parts.push_back(take_one(name, expert, shape));
-        } else if (expert < bank.count || store_.contains(full_name(layout_, name, expert))) {
-          take_one(name, expert, shape);
-        }
-      }
-    }
-    return parts;
+// A matrix that reads the hidden states. If a writer has quantised it, it is decoded.
+std::optional<Tensor> LayerReader::read_linear(std::string_view name, std::int64_t rows,
+                                               std::optional<Device> device) {
+  if (name.empty()) return std::nullopt;
+  const Dims shape = {rows, description_.hidden_width};
+  const bool has_bias = name == layout_.router && !layout_.logit_bias.empty();
+  const Matrix matrix =
+      take_matrix(Module(store_, full_name(layout_, name)), description_.quantisation,
+                  {.rows = rows, .columns = shape[1], .has_bias = has_bias});
+  if (!matrix.format->is_quantised()) {
+    return Stack{matrix.codes.dtype, shape, {matrix.codes.stored}}.load(device);
   }
-
-  std::vector<Matrix> stacks;
-  for (const std::string_view name : names) {
-    const std::string full = full_name(layout_, name);
-    const bool lacks_spares =
-        store_.contains(full) && store_.take(full).shape == Shape{bank.count, shape[0], shape[1]};
-    const std::int64_t count = lacks_spares ? bank.count : stored;
-    stacks.push_back(take_one(name, 0, {count, shape[0], shape[1]}).slice(first, end));
-  }
-  if (stacks.size() == 1) return stacks;
-  for (std::int64_t expert = 0; expert < bank.own.count; ++expert) {
-    for (const Matrix& stack : stacks) parts.push_back(stack.slice(expert, expert + 1));
-  }
-  return parts;
+  return device ? decode(matrix).to(*device) : Tensor::view(nullptr, DType::kF32, shape);
 }
 
-ExpertsSpec LayerReader::read_experts(const StoredBank& bank, std::optional<Device> device) const {
+Module LayerReader::module_of(const StoredBank& bank, std::string_view name, std::int64_t expert) {
+  std::string full = full_name(layout_, name, expert);
+  if (bank.names.storage == ExpertNames::Storage::kApart) return {store_, std::move(full)};
+  const StoredTensor* const codes = bank.spare == 0 ? nullptr : Module(store_, full).find_codes();
+  const bool has_spares =
+      codes != nullptr && !codes->shape.empty() && codes->shape.front() == bank.count + bank.spare;
+  return {store_, std::move(full), bank.count + (has_spares ? bank.spare : 0), expert};
+}
+
+// Transformers saves Qwen3-VL's stacks as it holds them, and not as they were published. No sizes
+// make both stacks fit both ways.
+bool LayerReader::is_transposed(const StoredBank& bank, std::int64_t rows, std::int64_t hidden) {
+  const auto has_rows = [&](std::string_view name, std::int64_t count) {
+    const StoredTensor* const codes = module_of(bank, name, 0).find_codes();
+    return codes != nullptr && codes->shape.size() > 1 && codes->shape[1] == count;
+  };
+  return bank.names.transposed &&
+         !(has_rows(bank.names.gate, rows) && has_rows(bank.names.down, hidden));
+}
+
+StoredExperts LayerReader::take_experts(const StoredBank& bank) {
   const ExpertNames& names = bank.names;
   const std::int64_t hidden =
       description_.latent_width != 0 ? description_.latent_width : description_.hidden_width;
-  const std::int64_t rows = bank.activation.has_gate() ? 2 * bank.width : bank.width;
-  const std::int64_t stored_rows = names.up.empty() ? rows : bank.width;
-  const std::vector<Matrix> parts =
-      take_matrices(bank, gate_up_names(names), {stored_rows, hidden});
-  if (stored_rows > bank.width) require_whole_blocks(parts.front(), bank.width);
-
-  const std::vector<Matrix> down_parts = take_matrices(bank, {names.down}, {hidden, bank.width});
-  // Both or neither: a layer whose experts are copied anyway should not depend on its file.
-  const bool mapped = device == Device::cpu() && names.storage == ExpertNames::Storage::kStacked &&
-                      can_be_mapped(parts) && can_be_mapped(down_parts);
-  const Projection gate_up = load_projection(parts, {bank.own.count, rows, hidden}, device, mapped);
-  const Projection down =
-      load_projection(down_parts, {bank.own.count, hidden, bank.width}, device, mapped);
-  const auto bias = [&](std::string_view name, std::int64_t width) -> std::optional<Tensor> {
-    const std::optional<Tensor> all = read_floats(name, {bank.count, width}, device);
-    if (!all) return std::nullopt;
-    if (!device) return Tensor::view(nullptr, all->dtype, {bank.own.count, width});
-    return all->slice(0, bank.own.first, bank.own.first + bank.own.count);
-  };
-  return {.gate_up = gate_up.weights,
-          .down = down.weights,
-          .activation = bank.activation,
-          .gate_up_scale = gate_up.scales,
-          .down_scale = down.scales,
-          .gate_up_bias = bias(names.gate_bias, rows),
-          .down_bias = bias(names.down_bias, hidden),
-          .interleaved = names.interleaved};
+  const bool is_joined = bank.has_gate && names.up.empty();
+  const std::int64_t rows = is_joined ? 2 * bank.width : bank.width;
+  const bool transposed = is_transposed(bank, rows, hidden);
+  const MatrixShape in{rows, hidden, is_joined, transposed, names.has_biases};
+  const MatrixShape out{hidden, bank.width, false, transposed, names.has_biases};
+  StoredExperts experts{.is_stacked = names.storage == ExpertNames::Storage::kStacked,
+                        .interleaved = names.interleaved};
+  for (std::int64_t expert = 0; expert < bank.count + bank.spare; ++expert) {
+    for (const std::string_view name : {names.gate, names.up, names.down}) {
+      if (name.empty()) continue;
+      const Module module = module_of(bank, name, expert);
+      const bool is_spare = expert >= bank.count;
+      if (is_spare && (module.is_stacked() || module.find_codes() == nullptr)) continue;
+      Matrix matrix = take_matrix(module, description_.quantisation, name == names.down ? out : in);
+      if (is_spare) continue;
+      (name == names.down ? experts.down : experts.gate_up).push_back(std::move(matrix));
+    }
+  }
+  return experts;
 }
 
-Tensor LayerReader::read_router(std::optional<Device> device) const {
-  const std::int64_t hidden = description_.hidden_width;
-  const Dims shape = {description_.routing.num_experts, hidden};
-  if (layout_.router_gain.empty()) return read_floats(layout_.router, shape, device).value();
+Tensor LayerReader::read_router(std::optional<Device> device) {
+  const std::int64_t count = description_.routing.num_experts;
+  if (layout_.router_gain.empty()) return read_linear(layout_.router, count, device).value();
 
-  const StoredTensor& router = take(layout_.router, {shape[0], hidden});
-  const StoredTensor& gain = take(layout_.router_gain, {hidden});
-  for (const StoredTensor* tensor : {&router, &gain}) tensor->dtype(kFloatTypes);
-  if (!device) return Tensor::view(nullptr, DType::kF32, shape);
-  const Tensor weights = Stack{DType::kF32, shape, {router}}.load(Device::cpu());
-  const Tensor gains = Stack{DType::kF32, {hidden}, {gain}}.load(Device::cpu());
+  const std::int64_t hidden = description_.hidden_width;
+  const std::optional<Device> host = device ? std::optional(Device::cpu()) : std::nullopt;
+  const Tensor router = read_linear(layout_.router, count, host).value();
+  const Tensor gain = read_floats(layout_.router_gain, {hidden}, host).value();
+  if (!device) return Tensor::view(nullptr, DType::kF32, router.shape);
+  const std::vector<double> values = reference::read_values(router).values;
+  const std::vector<double> gains = reference::read_values(gain).values;
+  const Tensor weights = Tensor::empty(DType::kF32, router.shape);
   const float root = std::sqrt(static_cast<float>(hidden));
-  std::size_t index = 0;
-  for (float& weight : floats_of(weights)) weight *= floats_of(gains)[index++ % hidden] / root;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    static_cast<float*>(weights.data)[i] =
+        static_cast<float>(values[i]) * (static_cast<float>(gains[i % hidden]) / root);
+  }
   return weights.to(*device);
 }
 
-Tensor LayerReader::read_selection_bias(std::optional<Device> device) const {
+Tensor LayerReader::read_selection_bias(std::optional<Device> device) {
   const std::int64_t count = description_.routing.num_experts;
   Stack stack{DType::kF32, {count}, {take(layout_.selection_bias, {count})}};
   if (!layout_.image_bias.empty() && store_.contains(full_name(layout_, layout_.image_bias))) {
@@ -199,19 +210,40 @@ Tensor LayerReader::read_selection_bias(std::optional<Device> device) const {
   return stack.load(device);
 }
 
-LayerSpec LayerReader::read(std::optional<Device> device, Rank rank) const {
+void LayerReader::leave_what_is_not_the_layers() {
+  const LatentNames& latent = layout_.latent;
+  for (const std::string_view module : {latent.down, latent.norm, latent.up, latent.shared}) {
+    if (!module.empty()) store_.leave(full_name(layout_, module) + ".");
+  }
+  // A layer with a table ranks only image tokens. It refuses `bias_rows`, which would mark them.
+  if (!layout_.table.empty() && !layout_.image_bias.empty() &&
+      store_.contains(full_name(layout_, layout_.image_bias))) {
+    for (const std::string_view name : {whole_layout_.selection_bias, layout_.image_bias}) {
+      if (!store_.contains(full_name(layout_, name))) continue;
+      read_floats(name, {description_.routing.num_experts}, std::nullopt);
+    }
+  }
+  // llm-compressor's list of the experts that it has replaced by constants.
+  const std::string novices = full_name(layout_, "experts.novices");
+  if (store_.contains(novices) && store_.look_at(novices).bytes == 0) store_.take(novices);
+}
+
+LayerSpec LayerReader::read(std::optional<Device> device, Rank rank) {
   const Routing& routing = description_.routing;
   const int identities = description_.identity_experts;
-  LayerSpec spec{
-      .router_weight = read_router(device),
-      .routing = routing,
-      .experts = read_experts({layout_.experts, description_.activation,
-                               routing.num_experts - identities, description_.expert_width,
-                               identities, experts_of(rank, routing.num_experts - identities)},
-                              device),
-      .logit_bias = read_floats(layout_.logit_bias, {routing.num_experts}, device),
-      .shared_gate = read_floats(layout_.shared_gate, {1, description_.hidden_width}, device),
-      .expert_scale = read_floats(layout_.expert_scale, {routing.num_experts}, device)};
+  const int count = routing.num_experts - identities;
+  const bool has_gate = description_.activation.has_gate();
+  LayerSpec spec{.router_weight = read_router(device),
+                 .routing = routing,
+                 .logit_bias = read_floats(layout_.logit_bias, {routing.num_experts}, device),
+                 .shared_gate = read_linear(layout_.shared_gate, 1, device),
+                 .expert_scale = read_floats(layout_.expert_scale, {routing.num_experts}, device)};
+  if (!routed_) {
+    routed_ =
+        take_experts({layout_.experts, has_gate, count, description_.expert_width, identities});
+  }
+  spec.experts = load_experts(*routed_, experts_of(rank, count), device);
+  spec.experts.activation = description_.activation;
   // A gain goes with a norm, and latent experts with a projection.
   spec.router_has_own_input = !layout_.router_gain.empty() || description_.latent_width != 0;
   spec.experts.weight_on_input = description_.family.weight_on_input;
@@ -224,13 +256,11 @@ LayerSpec LayerReader::read(std::optional<Device> device, Rank rank) const {
         Stack{table.dtype(std::array{DType::kI32, DType::kI64}), shape, {table}}.load(device);
   }
   if (!layout_.shared.gate.empty()) {
-    spec.shared = read_experts(
-        {layout_.shared, description_.shared_activation, 1, description_.shared_width}, device);
+    if (!shared_) shared_ = take_experts({layout_.shared, has_gate, 1, description_.shared_width});
+    spec.shared = load_experts(*shared_, {0, 1}, device);
+    spec.shared->activation = description_.shared_activation;
   }
-  const LatentNames& latent = layout_.latent;
-  for (const std::string_view module : {latent.down, latent.norm, latent.up, latent.shared}) {
-    if (!module.empty()) store_.leave(full_name(layout_, module) + ".");
-  }
+  leave_what_is_not_the_layers();
   return spec;
 }
 

@@ -3,156 +3,146 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
-#include <numeric>
-#include <utility>
+#include <vector>
 
-#include "checkpoint/loader/stack.h"
+#include "checkpoint/loader/dialects.h"
 #include "core/argument.h"
 
 namespace moefuse::checkpoint {
 namespace {
 
-constexpr std::array kStoredScaleTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E8M0};
-
-std::int64_t blocks(std::int64_t size, std::int64_t side) {
-  return side == 0 ? 1 : (size + side - 1) / side;
+bool is_announced(const Quantisation& quantisation, std::string_view format) {
+  return std::ranges::count(quantisation.schemes, format, &Scheme::format) > 0;
 }
 
-Shape without_ones(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
-
-StoredTensor take_scales(Store& store, const Quantisation& quantisation, const std::string& name,
-                         Shape shape, const ScaleBlock& block) {
-  const std::string renamed = name.substr(0, name.rfind('.')) + ".scale";
-  StoredTensor scales =
-      store.take(store.contains(renamed) ? renamed : name + std::string(quantisation.scale_suffix));
-  const std::size_t last = shape.size() - 1;
-  const std::string source =
-      fmt::format("blocks of {} x {}", block.rows == 0 ? shape[last - 1] : block.rows,
-                  block.columns == 0 ? shape[last] : block.columns);
-  shape[last - 1] = blocks(shape[last - 1], block.rows);
-  shape[last] = blocks(shape[last], block.columns);
-  // Transformers drops the axes of size 1 when it splits stacked experts to save them.
-  if (scales.shape.size() < shape.size() && without_ones(scales.shape) == without_ones(shape)) {
-    scales.shape = shape;
+// The dtypes in which files hold the format. Plain integers mean nothing unless the config, or the
+// scales of NVFP4, say what they are. Words hold integer codes, and bytes the rest.
+std::vector<std::string_view> stored_dtypes(const Format& format, const Quantisation& quantisation,
+                                            bool is_packed, bool is_nvfp4) {
+  if (format.scales == Scales::kInBlocks) return {};
+  if (!format.is_integer() && format.bits() >= 8) {
+    return is_packed ? std::vector<std::string_view>() : std::vector{format.held_in[0]};
   }
-  require_shape(scales, shape, source);
-  if (scales.format == "U8") scales.format = kE8M0;
-  scales.dtype(kStoredScaleTypes);
-  return scales;
+  if (format.bits() == 4 && !format.is_integer()) {
+    if (format.has_global_scale != is_nvfp4) return {};
+    if (is_nvfp4 || is_announced(quantisation, format.name)) return {"U8", "I8"};
+  }
+  if (!is_announced(quantisation, format.name) || format.is_held_in("I32") != is_packed) return {};
+  return {format.held_in[0]};
 }
 
-// Of a matrix of `shape` whose codes lie in elements of the file's dtype.
-Shape stored_shape(const StoredTensor& values, const Format& format, Shape shape, bool transposed) {
-  const std::int64_t codes =
-      values.element_bytes() / size_of(format.code) * values_per_element(format.code);
-  if (values.name.ends_with("_blocks")) {
-    shape.back() /= kSmallScaleBlock;
-    shape.push_back(kSmallScaleBlock);
+// Of one expert's codes, in elements of the file's dtype.
+Shape shape_of_codes(const StoredTensor& codes, const Format& format, const MatrixShape& shape) {
+  if (codes.name.ends_with("blocks")) {
+    return {shape.rows, blocks_of(shape.columns, kSmallScaleBlock),
+            kSmallScaleBlock * format.bits() / 8 / codes.element_bytes()};
   }
-  shape.back() /= codes;
-  if (transposed && !format.is_quantised()) std::swap(shape.back(), shape[shape.size() - 2]);
-  return shape;
+  const std::int64_t elements = blocks_of(shape.columns, 8 * codes.element_bytes() / format.bits());
+  return shape.transposed ? Shape{elements, shape.rows} : Shape{shape.rows, elements};
 }
 
-// The values' dtype and shape tell the format. Where they leave a choice, config.json has told
-// whether the codes are integers.
-Matrix take_values(Store& store, const Quantisation& quantisation, const std::string& name,
-                   const Shape& shape, bool transposed) {
-  // It repeats the shape that config.json gave.
-  if (store.contains(name + "_shape")) store.take(name + "_shape");
-  std::string stored = name;
-  for (const char* suffix : {"_packed", "_blocks"}) {
-    if (store.contains(name + suffix)) stored = name + suffix;
-  }
-  const StoredTensor& values = store.take(stored);
-  const Format* chosen = nullptr;
+// Those that are in the library's order, or its transpose.
+void take_codes(const Module& module, const Quantisation& quantisation, const StoredTensor& codes,
+                Matrix& matrix) {
+  const bool is_packed = codes.name.ends_with("packed") || codes.name.ends_with("blocks");
+  if (is_packed) matrix.shape.transposed = false;
+  const bool is_nvfp4 = has_fp8_scales(module) || (is_announced(quantisation, "nvfp4") &&
+                                                   !is_announced(quantisation, "mxfp4"));
+  std::vector<std::string_view> expected;
   for (const Format& format : kFormats) {
-    if (!format.is_held_in(values.format) || format.has_global_scale ||
-        !quantisation.allows(format))
-      continue;
-    if (!chosen || values.shape == stored_shape(values, format, shape, transposed))
-      chosen = &format;
+    for (const auto dtype : stored_dtypes(format, quantisation, is_packed, is_nvfp4)) {
+      if (std::ranges::count(expected, dtype) == 0) expected.push_back(dtype);
+      if (dtype != codes.format) continue;
+      const bool fits =
+          codes.shape == module.stored_shape(shape_of_codes(codes, format, matrix.shape));
+      if (matrix.format == nullptr || fits) matrix.format = &format;
+    }
   }
-  if (chosen == nullptr || (transposed && stored == name && chosen->is_quantised())) {
-    fail_in<ArgumentError>(values.file->path(),
-                           "{}: expected a dtype that fits config.json, got {}", stored,
-                           values.format);
+  if (matrix.format == nullptr) {
+    fail_in<ArgumentError>(codes.file->path(), "{}: expected {}{}, got {}", codes.name,
+                           expected.empty() ? "a quantization_config that describes it" : "dtype ",
+                           fmt::join(expected, " or "), codes.format);
   }
-  require_shape(values, stored_shape(values, *chosen, shape, transposed));
-  return {
-      .values = values,
-      .dtype = chosen->code,
-      .block = chosen->code == DType::kF8E4M3 ? quantisation.fp8_block : quantisation.packed_block,
-      .transposed = transposed && !chosen->is_quantised()};
+  const StoredTensor part = module.part(codes, shape_of_codes(codes, *matrix.format, matrix.shape));
+  const DType dtype = matrix.format->code;
+  matrix.codes = {part, dtype, matrix.shape.rows, part.bytes / size_of(dtype) / matrix.shape.rows,
+                  matrix.shape.transposed ? transpose : nullptr};
 }
 
-Tensor load_scales(const std::vector<Matrix>& parts, std::int64_t count,
-                   std::optional<Device> device) {
-  Stack stack;
-  std::int64_t rows = 0;
-  for (const Matrix& part : parts) {
-    const Shape& shape = stack.parts.emplace_back(part.scales.value()).shape;
-    rows += std::accumulate(shape.begin(), shape.end() - 1, std::int64_t{1}, std::multiplies());
+void take_qweight(const Module& module, const Quantisation& quantisation, const StoredTensor& codes,
+                  Matrix& matrix) {
+  if (quantisation.packing == Packing::kNone) {
+    fail_in<ArgumentError>(codes.file->path(),
+                           "{}: expected config.json to have a quant_method of awq, gptq or "
+                           "auto-round, got none of them",
+                           codes.name);
   }
-  stack.shape = {count, rows / count, stack.parts.front().shape.back()};
-  // The GPU wants the scales of large blocks in F32. Those of small blocks are too many to widen.
-  if (parts.front().block.rows != kScaleBlock) {
-    stack.dtype = stack.parts.front().dtype(kStoredScaleTypes);
-    for (const StoredTensor& part : stack.parts) part.dtype(std::array{stack.dtype});
+  codes.dtype(std::array{DType::kI32});
+  // Their scales are [groups, rows].
+  matrix.shape.transposed = true;
+  if (quantisation.packing == Packing::kAwq) {
+    take_awq_codes(module, codes, matrix);
+  } else {
+    const Shape of_bytes = {blocks_of(matrix.shape.columns, 4), matrix.shape.rows};
+    const bool are_bytes =
+        is_announced(quantisation, "int8") &&
+        (codes.shape == module.stored_shape(of_bytes) || !is_announced(quantisation, "int4"));
+    take_gptq_codes(module, codes, are_bytes, matrix);
   }
-  return stack.load(device);
+  if (!matrix.shape.has_bias) take_bias_of_zeros(module, matrix.shape);
+}
+
+// Symmetric files may hold zero points too. Their values decide, whatever the config says.
+void keep_zero_points(const Plane& plane, Matrix& matrix) {
+  plane.stored.dtype(std::array{DType::kI32});
+  std::vector<std::uint8_t> values(plane.rows * plane.columns);
+  plane.repack(plane, static_cast<const std::uint8_t*>(plane.stored.map().get()), values.data());
+  const int middle = 1 << (matrix.format->bits() - 1);
+  if (std::ranges::count(values, middle) == std::ssize(values)) return;
+  if (!matrix.format->may_have_zero_points) {
+    fail_in<ArgumentError>(plane.stored.file->path(),
+                           "{}: expected every zero point of 8-bit weights to be {}, got others",
+                           plane.stored.name, middle);
+  }
+  matrix.zero_points = plane;
 }
 
 }  // namespace
 
-void require_shape(const StoredTensor& tensor, const Shape& shape, std::string_view source) {
-  if (tensor.shape == shape) return;
-  fail_in(tensor.file->path(), "{}: expected shape [{}] from {}, got [{}]", tensor.name,
-          fmt::join(shape, ", "), source, fmt::join(tensor.shape, ", "));
-}
+Matrix take_matrix(const Module& module, const Quantisation& quantisation, MatrixShape shape) {
+  const StoredTensor* codes = module.find_codes();
+  if (codes == nullptr) {
+    codes = &module.take(has_scales(module) ? quantisation.codes_word : "weight");
+  }
+  const bool is_qweight = codes->name.ends_with("qweight");
+  Matrix matrix{shape};
+  (is_qweight ? take_qweight : take_codes)(module, quantisation, *codes, matrix);
+  if (shape.has_bias) {
+    const StoredTensor& bias = module.take("bias");
+    matrix.bias = {module.part(bias, {shape.rows}), bias.dtype(kFloatTypes), shape.rows, 1};
+  }
+  if (!matrix.format->is_quantised()) return matrix;
 
-Matrix Matrix::slice(std::int64_t begin, std::int64_t end) const {
-  Matrix part = *this;
-  part.values = values.slice(begin, end);
-  if (scales) part.scales = scales->slice(begin, end);
-  return part;
-}
-
-Matrix take_matrix(Store& store, const Quantisation& quantisation, const std::string& name,
-                   Shape shape, bool transposed) {
-  Matrix matrix = take_values(store, quantisation, name, shape, transposed);
-  if (find_format(matrix.dtype)->is_quantised()) {
-    matrix.scales = take_scales(store, quantisation, name, std::move(shape), matrix.block);
+  const Scheme scheme = take_scales(module, quantisation, matrix);
+  matrix.recipe = scheme.recipe;
+  check_recorded_shape(module, shape);
+  require_groups_in_order(module, matrix);
+  const StoredTensor* const zero_points = module.find({"weight_zero_point"});
+  if (zero_points != nullptr && (is_qweight || !matrix.format->may_have_zero_points)) {
+    fail_in<ArgumentError>(zero_points->file->path(), "{}: expected none beside {}",
+                           zero_points->name, codes->name);
+  }
+  if (is_qweight) {
+    keep_zero_points(quantisation.packing == Packing::kAwq
+                         ? awq_zero_points(module, matrix)
+                         : gptq_zero_points(module, matrix, quantisation.packing),
+                     matrix);
+  } else if (zero_points != nullptr || scheme.needs_zero_points) {
+    keep_zero_points(compressed_zero_points(module, matrix), matrix);
   }
   return matrix;
-}
-
-bool can_be_mapped(const std::vector<Matrix>& parts) {
-  return parts.size() == 1 && parts.front().values.offset % size_of(parts.front().dtype) == 0;
-}
-
-Projection load_projection(const std::vector<Matrix>& parts, const Dims& shape,
-                           std::optional<Device> device, bool mapped) {
-  const Matrix& first = parts.front();
-  const std::int64_t columns = shape[2] / values_per_element(first.dtype);
-  Stack stack{.dtype = first.dtype,
-              .shape = first.transposed ? Dims{shape[0], columns, shape[1]}
-                                        : Dims{shape[0], shape[1], columns}};
-  for (const Matrix& part : parts) {
-    if (part.dtype != first.dtype) {
-      fail_in<ArgumentError>(part.values.file->path(), "{}: expected dtype {}, like {}, got {}",
-                             part.values.name, first.values.format, first.values.name,
-                             part.values.format);
-    }
-    stack.parts.push_back(part.values);
-  }
-  const Tensor weights = mapped ? stack.map() : stack.load(device);
-  if (!first.scales) return {"", first.transposed ? weights.transposed() : weights};
-  return {"", weights, load_scales(parts, shape[0], device)};
 }
 
 }  // namespace moefuse::checkpoint

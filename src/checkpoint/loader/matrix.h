@@ -1,48 +1,46 @@
-// Finds a matrix and its scales, in whichever form it was published. For the name N, these are:
-//
-//   N                          floats
-//   N, with N_scale_inv        FP8; DeepSeek-V4 puts "scale" in place of N's last word
-//   N as bytes, with the same  DeepSeek-V4's MXFP4
-//   N_blocks, with N_scales    gpt-oss's MXFP4
-//   N, with N_scale            FP8 in compressed-tensors
-//   N_packed, with N_scale     INT4 or MXFP4 in compressed-tensors
+// Finds a matrix in whichever form it was written. Its tensors tell the format, by `kFormats`.
 #pragma once
 
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "checkpoint/families/quantisation.h"
-#include "checkpoint/files/store.h"
+#include "checkpoint/loader/module.h"
+#include "checkpoint/loader/plane.h"
 
 namespace moefuse::checkpoint {
 
-// One matrix, or a stack of them along the first axis.
-struct Matrix {
-  StoredTensor values;
-  DType dtype = DType::kF32;
-  std::optional<StoredTensor> scales = {};
-  // The weights that share a scale.
-  ScaleBlock block = {};
+// What config.json and the family's names say of a matrix.
+struct MatrixShape {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  // The rows are the gate's and up's.
+  bool is_joined = false;
+  // Unless it is packed under another name, it is stored [columns, rows], and so are its scales.
   bool transposed = false;
-
-  Matrix slice(std::int64_t begin, std::int64_t end) const;
+  bool has_bias = false;
 };
 
-// `shape` is [..., out, in], in values. With `transposed`, floats are stored as [..., in, out].
-Matrix take_matrix(Store& store, const Quantisation& quantisation, const std::string& name,
-                   Shape shape, bool transposed);
+struct Matrix {
+  MatrixShape shape;
+  const Format* format = nullptr;
+  Plane codes = {};
+  std::optional<Plane> scales = {};
+  // Nothing if they would all be in the middle of the codes' range.
+  std::optional<Plane> zero_points = {};
+  // These two are columns.
+  std::optional<Plane> global_scale = {};
+  std::optional<Plane> bias = {};
+  // The weights that share a scale. A side of 0 is the whole axis.
+  ScaleBlock block = {};
+  Recipe recipe = {};
+};
 
-// Throws unless the tensor has the shape, which `source` gave.
-void require_shape(const StoredTensor& tensor, const Shape& shape,
-                   std::string_view source = "config.json");
+// Checks all of the module's tensors, and reads those that say how to take the rest.
+Matrix take_matrix(const Module& module, const Quantisation& quantisation, MatrixShape shape);
 
-// Whether the CPU could use the values where they lie in their file.
-bool can_be_mapped(const std::vector<Matrix>& parts);
-
-// Joins `parts`, in order, into [E, out, in]. Without a device, it gives shapes alone. With
-// `mapped`, the values stay in their file. Scales are always copied.
-Projection load_projection(const std::vector<Matrix>& parts, const Dims& shape,
-                           std::optional<Device> device, bool mapped);
+// The sizes that go with `size` values, in blocks of `side`.
+inline std::int64_t blocks_of(std::int64_t size, std::int64_t side) {
+  return side == 0 ? 1 : (size + side - 1) / side;
+}
 
 }  // namespace moefuse::checkpoint

@@ -4,35 +4,36 @@
 #include <cstring>
 
 #include "checkpoint/loader/weight_memory.h"
-#include "core/argument.h"
 #include "math/formats.h"
 
 namespace moefuse::checkpoint {
 namespace {
 
 template <typename Code, typename Decode>
-void append_decoded(const StoredTensor& part, const Decode& decode, std::vector<float>& values) {
-  std::vector<Code> codes(part.bytes / sizeof(Code));
-  std::memcpy(codes.data(), part.map().get(), part.bytes);
-  std::ranges::transform(codes, std::back_inserter(values), decode);
-}
-
-std::vector<float> widen(const std::vector<StoredTensor>& parts) {
-  std::vector<float> values;
-  for (const StoredTensor& part : parts) {
-    if (part.format == kE8M0) {
-      append_decoded<std::uint8_t>(part, math::e8m0_to_float, values);
-    } else if (const DType dtype = part.dtype(kFloatTypes); dtype == DType::kF32) {
-      append_decoded<float>(part, std::identity(), values);
-    } else {
-      append_decoded<std::uint16_t>(
-          part, dtype == DType::kF16 ? math::f16_to_float : math::bf16_to_float, values);
-    }
+void widen_each(const Decode& decode, std::int64_t bytes, const std::uint8_t* from,
+                std::uint8_t* to) {
+  for (std::size_t i = 0; i < bytes / sizeof(Code); ++i) {
+    Code code{};
+    std::memcpy(&code, from + i * sizeof code, sizeof code);
+    const float value = decode(code);
+    std::memcpy(to + i * sizeof value, &value, sizeof value);
   }
-  return values;
 }
 
-// As bytes, because a file's tensors need not be aligned.
+}  // namespace
+
+void widen(const StoredTensor& stored, const std::uint8_t* from, std::uint8_t* to) {
+  const DType dtype = stored.dtype(kStoredScaleTypes);
+  if (dtype == DType::kF8E8M0) {
+    widen_each<std::uint8_t>(math::e8m0_to_float, stored.bytes, from, to);
+  } else if (dtype == DType::kF32) {
+    std::memcpy(to, from, stored.bytes);
+  } else {
+    widen_each<std::uint16_t>(dtype == DType::kF16 ? math::f16_to_float : math::bf16_to_float,
+                              stored.bytes, from, to);
+  }
+}
+
 void copy_bytes(void* source, std::int64_t bytes, const Tensor& destination, std::int64_t offset) {
   constexpr DType kByte = DType::kF8E4M3;
   const Tensor all =
@@ -40,17 +41,18 @@ void copy_bytes(void* source, std::int64_t bytes, const Tensor& destination, std
   copy(Tensor::view(source, kByte, {bytes}), all.slice(0, offset, offset + bytes));
 }
 
-}  // namespace
-
 Tensor Stack::load(std::optional<Device> device) const {
   if (!device) return Tensor::view(nullptr, dtype, shape);
 
   const auto is_narrow = [](const StoredTensor& part) { return part.format != "F32"; };
   if (dtype == DType::kF32 && std::ranges::any_of(parts, is_narrow)) {
-    std::vector<float> values = widen(parts);
-    Tensor tensor = Tensor::empty(dtype, shape, *device);
-    copy(Tensor::view(values.data(), dtype, shape), tensor);
-    return tensor;
+    const Tensor tensor = Tensor::empty(dtype, shape);
+    auto* to = static_cast<std::uint8_t*>(tensor.data);
+    for (const StoredTensor& part : parts) {
+      widen(part, static_cast<const std::uint8_t*>(part.map().get()), to);
+      to += part.bytes / part.element_bytes() * size_of(dtype);
+    }
+    return tensor.to(*device);
   }
 
   // One part is mapped at a time, so the host never holds the layer twice.
