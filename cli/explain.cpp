@@ -147,7 +147,33 @@ void print_blocks(std::string_view owner, const ExpertsSpec& experts) {
   }
 }
 
-void explain_formats(const LayerSpec& spec, Device device) {
+void print_padding(std::string_view owner, const ExpertsSpec& experts, std::int64_t stored_width) {
+  if (stored_width == 0 || stored_width == experts.expert_width()) return;
+  fmt::print("  The {} width is padded from {} to {} with weights of zero.\n", owner, stored_width,
+             experts.expert_width());
+}
+
+std::string in_words(const checkpoint::Recipe& recipe) {
+  if (recipe.type.empty()) return "does not quantise them";
+  if (recipe.is_static) {
+    return fmt::format("rounds them to {} with static scales, which are not used here",
+                       recipe.type);
+  }
+  return fmt::format("rounds them to {}, with a {} for each {}", recipe.type,
+                     recipe.has_powers_of_two ? "power of two" : "scale",
+                     recipe.group == 0 ? "token" : fmt::format("{} values", recipe.group));
+}
+
+void print_recipe(std::string_view owner, const std::optional<checkpoint::Recipe>& recipe,
+                  bool has_fp8) {
+  const checkpoint::Recipe ours =
+      has_fp8 ? checkpoint::Recipe{.type = "FP8", .group = kScaleBlock} : checkpoint::Recipe{};
+  if (!recipe || *recipe == ours) return;
+  fmt::print("  The checkpoint's recipe{} differs: it {}.\n", owner, in_words(*recipe));
+}
+
+void explain_formats(const checkpoint::LayerInfo& info, Device device) {
+  const LayerSpec& spec = info.shapes;
   fmt::print("\nFormats\n");
   print_tensor("", "router_weight", spec.router_weight);
   print_tensor("", "logit_bias", spec.logit_bias);
@@ -159,17 +185,24 @@ void explain_formats(const LayerSpec& spec, Device device) {
   print_tensor("", "shared_gate", spec.shared_gate);
   print_blocks("", spec.experts);
   if (spec.shared) print_blocks("shared.", *spec.shared);
-  if (cuda::has_fp8_activations(spec.experts, device)) {
+  print_padding("experts'", spec.experts, info.expert_width);
+  if (spec.shared) print_padding("shared expert's", *spec.shared, info.shared_width);
+  const bool has_fp8 = cuda::has_fp8_activations(spec.experts, device);
+  if (has_fp8) {
     fmt::print("  Here x and h are rounded to FP8, with a scale for each {} values of a token.\n",
                kScaleBlock);
   } else {
     fmt::print("  Here x and h are not quantised.\n");
   }
-  if (spec.shared && cuda::has_fp8_activations(*spec.shared, device) !=
-                         cuda::has_fp8_activations(spec.experts, device)) {
-    fmt::print(
-        "  For the shared expert they are {}.\n",
-        cuda::has_fp8_activations(*spec.shared, device) ? "rounded to FP8" : "not quantised");
+  print_recipe("", info.recipes.routed, has_fp8);
+  if (!spec.shared) return;
+  const bool shared_has_fp8 = cuda::has_fp8_activations(*spec.shared, device);
+  if (shared_has_fp8 != has_fp8) {
+    fmt::print("  For the shared expert they are {}.\n",
+               shared_has_fp8 ? "rounded to FP8" : "not quantised");
+  }
+  if (shared_has_fp8 != has_fp8 || info.recipes.shared != info.recipes.routed) {
+    print_recipe(" for the shared expert", info.recipes.shared, shared_has_fp8);
   }
 }
 
@@ -200,7 +233,7 @@ void explain(const Model& model, const Placement& placement) {
   explain_experts("Each chosen expert", spec.experts);
   if (spec.shared) explain_experts("The shared expert", *spec.shared);
   explain_output(spec);
-  explain_formats(spec, placement.device);
+  explain_formats(model.info(), placement.device);
   explain_kernels(spec, placement.device);
 }
 

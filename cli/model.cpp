@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "checkpoint/files/file.h"
-#include "checkpoint/loader/checkpoint.h"
 #include "cli/progress.h"
 #include "core/fail.h"
 #include "core/parts.h"
@@ -34,7 +33,7 @@ Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)
   const std::vector<std::string> presets = checkpoint::preset_names();
   if (std::ranges::count(presets, name_) > 0 && !checkpoint::is_present(name_ + "/config.json")) {
     if (layer) fail("--layer: expected none for the preset {}, got {}", name_, *layer);
-    shapes_ = checkpoint::preset_shapes(name_);
+    info_.shapes = checkpoint::preset_shapes(name_);
     title_ = fmt::format("{} (a preset: true shape, seeded random weights)", name_);
     return;
   }
@@ -42,11 +41,10 @@ Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)
     fail("MODEL: expected a checkpoint folder or a preset ({}), got '{}', which is neither",
          fmt::join(presets, ", "), name_);
   }
-  checkpoint::LayerInfo info = checkpoint::inspect_layer(name_, layer);
-  layer_ = info.layer;
-  shapes_ = std::move(info.shapes);
-  title_ = fmt::format("{} ({}, layer {}{})", name_, info.family, info.layer,
-                       info.is_latent ? ", without its latent projections and shared expert" : "");
+  info_ = checkpoint::inspect_layer(name_, layer);
+  layer_ = info_.layer;
+  title_ = fmt::format("{} ({}, layer {}{})", name_, info_.family, info_.layer,
+                       info_.is_latent ? ", without its latent projections and shared expert" : "");
 }
 
 LayerSpec Model::load(Device device) const {

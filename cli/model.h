@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "moefuse/spec.h"
+#include "checkpoint/loader/checkpoint.h"
 
 namespace moefuse::cli {
 
@@ -19,7 +19,9 @@ class Model {
   std::optional<int> layer() const { return layer_; }
   // The name, and what it stands for.
   const std::string& title() const { return title_; }
-  const LayerSpec& shapes() const { return shapes_; }
+  const LayerSpec& shapes() const { return info_.shapes; }
+  // A preset has only the shapes.
+  const checkpoint::LayerInfo& info() const { return info_; }
 
   LayerSpec load(Device device) const;
 
@@ -27,7 +29,7 @@ class Model {
   std::string name_;
   std::optional<int> layer_;
   std::string title_;
-  LayerSpec shapes_;
+  checkpoint::LayerInfo info_;
 };
 
 struct Placement {
