@@ -1,7 +1,8 @@
 // Any checkpoint loads, or is refused with one of the library's errors.
 //
-// An input is up to three texts with form feeds between them: config.json, a safetensors header,
-// and an index, with which the tensors lie in the shard "a". The tensors' bytes are zeros.
+// An input is up to five texts with form feeds between them: config.json, a safetensors header, an
+// index, with which the tensors lie in the shard "a", hf_quant_config.json, and bytes that the
+// tensors repeat in place of zeros.
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -30,14 +31,16 @@ std::string_view next_text(std::string_view& input) {
   return text;
 }
 
-void write_shard(const fs::path& path, std::string_view header) {
+void write_shard(const fs::path& path, std::string_view header, std::string_view pattern) {
   // Other text is the whole file, so that its length field is fuzzed too.
   if (!header.starts_with('{')) {
     std::ofstream(path, std::ios::binary) << header;
     return;
   }
   const auto length = std::bit_cast<std::array<char, 8>, std::uint64_t>(header.size());
-  std::ofstream(path, std::ios::binary).write(length.data(), length.size()) << header;
+  std::string data;
+  while (!pattern.empty() && data.size() < kDataBytes) data += pattern;
+  std::ofstream(path, std::ios::binary).write(length.data(), length.size()) << header << data;
   fs::resize_file(path, length.size() + header.size() + kDataBytes);
 }
 
@@ -47,8 +50,11 @@ void try_checkpoint(std::string_view input) {
   fs::create_directory(folder.path);
   std::ofstream(folder.path / "config.json", std::ios::binary) << next_text(input);
   const std::string_view header = next_text(input);
-  write_shard(folder.path / (input.empty() ? kSingleFile : "a"), header);
-  if (!input.empty()) std::ofstream(folder.path / kIndexFile, std::ios::binary) << input;
+  const std::string_view index = next_text(input);
+  const std::string_view modelopt = next_text(input);
+  write_shard(folder.path / (index.empty() ? kSingleFile : "a"), header, input);
+  if (!index.empty()) std::ofstream(folder.path / kIndexFile, std::ios::binary) << index;
+  if (!modelopt.empty()) std::ofstream(folder.path / kModelOptFile, std::ios::binary) << modelopt;
   try {
     files_for_layer(folder.path, std::nullopt);
     inspect_layer(folder.path, std::nullopt);
