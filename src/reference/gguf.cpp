@@ -58,7 +58,7 @@ double iq4_xs(Bytes block, int i) {
 
 // Weight `i` of an i-quant, but for the format's divisor. `signs` are those of its eight weights.
 double from_book(const auto& book, Bytes block, int i, int entry, int scale, int signs) {
-  const int level = book.levels[(book.entries[entry] >> i % book.kWeights * 4) % 16];
+  const int level = book.levels[(book.entries.at(entry) >> i % book.kWeights * 4) % 16];
   return f16_at(block) * (2 * scale + 1) * ((signs >> i % 8) % 2 == 0 ? level : -level);
 }
 
