@@ -26,9 +26,11 @@ constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && kLanes == 
 constexpr int kTileRows = kHas32Registers ? 4 : 3;
 constexpr int kTileInputs = kHas32Registers ? 6 : 4;
 // A panel and a tile's inputs fit a 32 KB cache.
-constexpr std::int64_t kPanelColumns = 3 * kLongestRun;
+constexpr std::int64_t kPanelColumns = 3 * kScaleBlock;
 // How many vectors of columns ahead of their use transposed weights are asked for.
 constexpr std::int64_t kStreamLead = 16;
+// How far beyond the next tile's start scaled weights are asked for.
+constexpr std::int64_t kLeadBytes = 2048;
 static_assert(kPanelRows % kTileRows == 0 && kFp8ScaleColumns % kLanes == 0);
 
 template <int kInputs, std::size_t kRows = kTileRows>
@@ -66,6 +68,59 @@ HWY_INLINE void prefetch(const Decoder& decoder, std::int64_t first, std::int64_
   }
 }
 
+template <int kInputs, std::size_t kRows>
+HWY_INLINE void write_totals(const Product& product, std::int64_t first, std::int64_t spacing,
+                             const TileSums<kInputs, kRows>& sums) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kInputs; ++i) {
+#pragma GCC unroll 8
+    for (int r = 0; r < static_cast<int>(kRows); ++r) {
+      const std::int64_t n = first + r * spacing;
+      if (n < product.num_rows) product.out[i * product.out_stride + n] = total(sums[i][r]);
+    }
+  }
+}
+
+template <typename Decoder>
+concept Scaled = requires {
+  Decoder::kUnit;
+};
+
+template <typename Decoder>
+using ScalesOf = ScaleReader<Decoder::kUnit>;
+
+// Calls `use(r, column, vector)` for up to a span of the rows' columns, which it counts from 0.
+template <Scaled Decoder, std::size_t kRows>
+HWY_INLINE void decode_span(const Weights& weights, ScalesOf<Decoder>& scales,
+                            const std::array<std::int64_t, kRows>& rows, std::int64_t first_column,
+                            std::size_t columns, const auto& before_step, const auto& use) {
+  static_assert(kRows <= ScalesOf<Decoder>::kMostRows);
+  scales.read(rows, first_column, columns);
+  std::array<Decoder, kRows> decoders;
+#pragma GCC unroll 8
+  for (std::size_t r = 0; r < kRows; ++r) decoders[r].start_row(weights, rows[r], first_column);
+  alignas(64) std::array<std::array<typename Decoder::Unpacked, kPieceColumns>, kRows> codes;
+  const auto unpack = [&](std::size_t first, std::size_t count) MOEFUSE_LAMBDA {
+#pragma GCC unroll 8
+    for (std::size_t r = 0; r < kRows; ++r)
+      decoders[r].unpack(first, count, scales[r], codes[r].data());
+  };
+  for (std::size_t first = 0; first < columns; first += kPieceColumns) {
+    const std::size_t count = std::min(kPieceColumns, columns - first);
+    // A whole piece has loops of a known length, which is a few per cent faster.
+    count == kPieceColumns ? unpack(first, kPieceColumns) : unpack(first, count);
+    for (std::size_t i = 0; i < count; i += Decoder::kStep) {
+      before_step();
+#pragma GCC unroll 8
+      for (std::size_t r = 0; r < kRows; ++r) {
+        decoders[r].decode(first + i, codes[r].data(), i, scales[r],
+                           [&](int v, Vector weights)
+                               MOEFUSE_LAMBDA { use(r, first + i + v * kLanes, weights); });
+      }
+    }
+  }
+}
+
 // With few inputs memory is the limit, and weights go from there straight to registers. A tile's
 // rows are `spacing` apart, so that each continues the stream of the tile before: single rows are
 // too short for the hardware's prefetcher, and prefetch instructions only slow it down.
@@ -80,26 +135,48 @@ HWY_NOINLINE void stream_tile(const Product& product, std::int64_t first, std::i
     decoders[r].start_row(weights, source_row(product, first + r * spacing));
     for (int i = 0; i < kInputs; ++i) sums[i][r] = hn::Zero(Floats());
   }
-  const std::int64_t length = Decoder::run_length(weights);
-  for (std::int64_t run = 0; run < weights.columns; run += length) {
+  for (std::int64_t column = 0; column < weights.columns; column += kLanes) {
+    std::array<Vector, kRows> decoded;
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) decoders[r].start_run(weights, run);
-    const std::int64_t end = std::min(run + length, weights.columns);
-    for (std::int64_t column = run; column < end; column += kLanes) {
-      std::array<Vector, kRows> decoded;
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) decoded[r] = decoders[r](column);
-      add_products<kInputs>(decoded, inputs.data(), column, sums);
-    }
+    for (int r = 0; r < kRows; ++r) decoded[r] = decoders[r](column);
+    add_products<kInputs>(decoded, inputs.data(), column, sums);
   }
+  write_totals<kInputs>(product, first, spacing, sums);
+}
+
+// Decoding leaves too few loads in flight for the hardware's prefetcher. So these rows are
+// adjacent, and each step asks for as many of the bytes after them as it reads.
+template <Scaled Decoder, int kInputs, int kRows>
+HWY_NOINLINE void scaled_tile(const Product& product, ScalesOf<Decoder>& scales,
+                              std::int64_t first) {
+  std::array<const float*, kInputs> inputs;
+  std::copy_n(product.inputs.begin(), kInputs, inputs.begin());
+  std::array<std::int64_t, kRows> rows;
+  TileSums<kInputs, kRows> sums;
 #pragma GCC unroll 8
-  for (int i = 0; i < kInputs; ++i) {
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const std::int64_t n = first + r * spacing;
-      if (n < product.num_rows) product.out[i * product.out_stride + n] = total(sums[i][r]);
-    }
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = source_row(product, first + r);
+    for (int i = 0; i < kInputs; ++i) sums[i][r] = hn::Zero(Floats());
   }
+  const auto add = [&](std::size_t r, std::int64_t column, Vector weights) MOEFUSE_LAMBDA {
+#pragma GCC unroll 8
+    for (int i = 0; i < kInputs; ++i) {
+      sums[i][r] = hn::MulAdd(weights, hn::Load(Floats(), inputs[i] + column), sums[i][r]);
+    }
+  };
+  const auto* ahead = decoder_of<Decoder>(product.weights, rows[0] + kRows).at(0) + kLeadBytes;
+  const auto look_ahead = [&]() MOEFUSE_LAMBDA {
+    constexpr int kBytes = kRows * Decoder::kStep * kLineBytes / Decoder::kColumnsInLine;
+    for (int i = 0; i < kBytes; i += kLineBytes) __builtin_prefetch(ahead + i);
+    ahead += kBytes;
+  };
+  const std::int64_t columns = product.weights.columns;
+  for (std::int64_t column = 0; column < columns; column += kSpanColumns) {
+    const std::int64_t size = std::min(kSpanColumns, columns - column);
+    decode_span<Decoder>(product.weights, scales, rows, column, size, look_ahead, add);
+    for (const float*& input : inputs) input += size;
+  }
+  write_totals<kInputs>(product, first, 1, sums);
 }
 
 // With many inputs arithmetic is the limit, and weights are decoded once for all of them.
@@ -128,20 +205,14 @@ HWY_NOINLINE void decoding_tile(const Product& product, std::int64_t first, Pane
 #pragma GCC unroll 8
     for (int i = 0; i < kTileInputs; ++i) sums[i][r] = panel.sums[i][first_row + r];
   }
-  const std::int64_t length = Decoder::run_length(weights);
-  for (std::int64_t run = first_column; run < last_column; run += length) {
+  for (std::int64_t column = first_column; column < last_column; column += kLanes) {
+    std::array<Vector, kTileRows> decoded;
 #pragma GCC unroll 8
-    for (int r = 0; r < kTileRows; ++r) decoders[r].start_run(weights, run);
-    const std::int64_t end = std::min(run + length, last_column);
-    for (std::int64_t column = run; column < end; column += kLanes) {
-      std::array<Vector, kTileRows> decoded;
-#pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r) {
-        decoded[r] = decoders[r](column);
-        hn::Store(decoded[r], Floats(), &panel.weights[first_row + r][column - first_column]);
-      }
-      add_products<kTileInputs>(decoded, inputs.data(), column, sums);
+    for (int r = 0; r < kTileRows; ++r) {
+      decoded[r] = decoders[r](column);
+      hn::Store(decoded[r], Floats(), &panel.weights[first_row + r][column - first_column]);
     }
+    add_products<kTileInputs>(decoded, inputs.data(), column, sums);
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kTileInputs; ++i) {
@@ -174,6 +245,20 @@ HWY_NOINLINE void panel_tile(Panel& panel, int first_row, const float* const* al
 #pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) panel.sums[first_input + i][first_row + r] = sums[i][r];
   }
+}
+
+// Scaled formats need too many registers to decode beside a tile's sums.
+template <Scaled Decoder>
+HWY_NOINLINE void decoding_tile(const Product& product, std::int64_t first, Panel& panel,
+                                int first_row) {
+  std::array<std::int64_t, kTileRows> rows;
+  for (int r = 0; r < kTileRows; ++r) rows[r] = source_row(product, first + first_row + r);
+  ScalesOf<Decoder> scales(product.weights, source_row(product, product.num_rows));
+  decode_span<Decoder>(
+      product.weights, scales, rows, panel.first_column, panel.columns, [] {},
+      [&](std::size_t r, std::int64_t column, Vector weights)
+          MOEFUSE_LAMBDA { hn::Store(weights, Floats(), &panel.weights[first_row + r][column]); });
+  panel_tile<kTileInputs>(panel, first_row, product.inputs.data(), 0);
 }
 
 template <typename Decoder>
@@ -225,11 +310,19 @@ void multiply_as(const Product& product) {
     return;
   }
   with_constant<kTileInputs>(std::ssize(product.inputs), [&]<int kInputs>() {
-    // More streams keep more of memory busy.
-    constexpr int kRows = kInputs == 1 ? 6 : kInputs == 2 ? 4 : kTileRows;
-    const std::int64_t tiles = ceil_div(product.num_rows, kRows);
-    for (std::int64_t n = 0; n < tiles; ++n)
-      stream_tile<Decoder, kInputs, kRows>(product, n, tiles);
+    if constexpr (Scaled<Decoder>) {
+      constexpr int kRows = kInputs <= 2 ? 4 : kTileRows;
+      ScalesOf<Decoder> scales(product.weights, source_row(product, product.num_rows));
+      for (std::int64_t n = 0; n < product.num_rows; n += kRows) {
+        scaled_tile<Decoder, kInputs, kRows>(product, scales, n);
+      }
+    } else {
+      // More streams keep more of memory busy.
+      constexpr int kRows = kInputs == 1 ? 6 : kInputs == 2 ? 4 : kTileRows;
+      const std::int64_t tiles = ceil_div(product.num_rows, kRows);
+      for (std::int64_t n = 0; n < tiles; ++n)
+        stream_tile<Decoder, kInputs, kRows>(product, n, tiles);
+    }
   });
 }
 

@@ -30,7 +30,6 @@ HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kLineBytes = 64;
 // A tile's eight partial sums hide the latency of the products, and leave registers for the rest.
 constexpr int kTileVectors = 2;
 constexpr int kTileInputs = 4;

@@ -1,8 +1,12 @@
 // What is particular to the CPU: its instruction sets, its FP32 activations and its chunks.
 #include <array>
 #include <cmath>
+#include <random>
+#include <span>
 
 #include "cpu/gemm.h"
+#include "cpu/parallel.h"
+#include "cpu/simd/rows.h"
 #include "numerics/instruction_sets.h"
 #include "reference/compare.h"
 #include "support/backends.h"
@@ -49,7 +53,7 @@ TEST_P(InstructionSetTest, GivesTheSameBitsInEveryTile) {
 
 // Subnormals, infinities and NaN among them. Row n holds code n, and zeros.
 TEST_P(InstructionSetTest, DecodesEveryCode) {
-  constexpr std::int64_t kColumns = 32;
+  constexpr std::int64_t kColumns = 80;
   const DType format = backend().format;
   const std::int64_t bytes = size_of(format);
   const std::int64_t rows = bytes == 1 ? 1 << 8 : 1 << 16;
@@ -118,6 +122,90 @@ TEST(CpuNibbles, DecodeEveryCodeAndScale) {
         }
       }
     });
+  }
+}
+
+struct ScaledCase {
+  DType codes;
+  DType scales;
+  ScaleBlock block;
+  bool has_zero_points = false;
+};
+
+// Every byte is as likely as any other, but for FP8's NaN.
+Tensor random_codes(DType dtype, const Dims& shape, unsigned count = 256) {
+  Tensor codes = Tensor::empty(dtype, shape);
+  std::mt19937 engine(count);
+  for (std::uint8_t& byte : std::span(static_cast<std::uint8_t*>(codes.data), codes.num_bytes())) {
+    byte = engine() % count;
+    if (dtype == DType::kF8E4M3 && byte % 128 == 127) --byte;
+  }
+  return codes;
+}
+
+void expect_right_in_long_rows(const ScaledCase& format) {
+  constexpr std::int64_t kRows = 37;
+  constexpr std::int64_t kInputs = 7;
+  const int packing = values_per_element(format.codes);
+  const std::int64_t columns = 2048 + 256 + 64 + 16 * packing;
+  const auto [block_rows, block_columns] = format.block;
+  const Dims blocks = {cpu::ceil_div(kRows, block_rows), cpu::ceil_div(columns, block_columns)};
+  const Tensor codes = random_codes(format.codes, {kRows, columns / packing});
+  const Tensor scales =
+      format.scales == DType::kF8E8M0
+          ? make_tensor(format.scales, blocks, {125, 127, 126, 128, 124, 129, 127})
+          : random_normal(format.scales, blocks, 1, 1);
+  const Tensor points = random_codes(DType::kU8, blocks, 128);
+  const auto* zero_points = format.has_zero_points ? cpu::row_of<std::uint8_t>(points, 0) : nullptr;
+  const cpu::Weights weights{codes.data,  format.codes, columns,       columns / packing,
+                             scales.data, blocks[1],    format.scales, format.block,
+                             false,       zero_points};
+  const Tensor x = random_normal(DType::kF32, {kInputs, columns}, 2, 1);
+  std::vector<const float*> inputs(kInputs);
+  for (int i = 0; i < kInputs; ++i) inputs[i] = cpu::row_of<float>(x, i);
+
+  const reference::Values code = values_of(codes);
+  const reference::Values scale = values_of(scales);
+  reference::Values expected = values_of(zeros(DType::kF32, {kInputs, kRows}));
+  for (std::int64_t n = 0; n < kRows; ++n) {
+    for (std::int64_t k = 0; k < columns; ++k) {
+      const std::int64_t block = n / block_rows * blocks[1] + k / block_columns;
+      const double shift = format.has_zero_points ? 8 - zero_points[block] : 0;
+      for (int i = 0; i < kInputs; ++i) {
+        expected.values[i * kRows + n] += (code(n, k) + shift) * scale.values[block] * inputs[i][k];
+      }
+    }
+  }
+  for_each_instruction_set([&] {
+    const auto product = [&](std::int64_t count) {
+      Tensor out = poisoned(DType::kF32, {count, kRows});
+      cpu::multiply(
+          {weights, 0, kRows, std::span(inputs).first(count), cpu::row_of<float>(out, 0), kRows});
+      return out;
+    };
+    const Tensor all = product(kInputs);
+    EXPECT_LT(reference::relative_error(values_of(all), expected).worst_token, 1e-5);
+    for (int count = 1; count < kInputs; ++count) {
+      EXPECT_TRUE(same_bits(product(count), all.slice(0, 0, count))) << count;
+    }
+  });
+}
+
+// Rows are longer than the scales that are read at once, and end in part of a vector of codes.
+TEST(CpuScales, ReachTheirOwnWeightsInLongRows) {
+  using enum DType;
+  for (const ScaledCase& format :
+       std::initializer_list<ScaledCase>{{kF8E4M3, kF32, {32, 128}},
+                                         {kF8E4M3, kF8E8M0, {1, 32}},
+                                         {kI8, kBF16, {1, 2384}},
+                                         {kI8, kF16, {37, 64}},
+                                         {kF4E2M1x2, kF8E8M0, {1, 32}},
+                                         {kF4E2M1x2, kF8E4M3, {1, 16}},
+                                         {kI4x2, kBF16, {1, 32}},
+                                         {kI4x2, kF16, {1, 32}, true},
+                                         {kI4x2, kF32, {1, 128}, true}}) {
+    SCOPED_TRACE(to_string(format.codes) + " with " + to_string(format.scales));
+    expect_right_in_long_rows(format);
   }
 }
 

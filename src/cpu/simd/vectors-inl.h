@@ -41,6 +41,7 @@ using WordVector = hn::Vec<Words>;
 using IntVector = hn::Vec<Ints>;
 
 constexpr std::int64_t kLanes = hn::MaxLanes(Floats());
+constexpr int kLineBytes = kLineFloats * sizeof(float);
 
 // Calls `body.operator()<count>()`, for a count from 1 to `kMost`.
 template <int kMost, typename Body>
