@@ -11,7 +11,13 @@ from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import standard
 from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
+from sglang.srt.layers.quantization import (
+    QUANTIZATION_METHODS,
+    get_quantization_config,
+    marlin_utils,
+    modelopt_quant,
+    moe_wna16,
+)
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
@@ -33,6 +39,22 @@ def do_without_a_gpu():
     standard.get_device = lambda: "cpu"
     QUANTIZATION_METHODS["mxfp4"] = Mxfp4Config
     rotary_embedding.base._is_cpu = True
+
+
+@contextmanager
+def on_hopper():
+    """AWQ and NVFP4 choose their methods by the GPU."""
+    capability = mock.Mock(return_value=(9, 0))
+    asked = dict.fromkeys(("get_device_capability", "_worker_device_capability"), capability)
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", capability),
+        mock.patch.multiple(marlin_utils, create=True, _is_cuda=True, **asked),
+        mock.patch.multiple(moe_wna16, create=True, **asked),
+        mock.patch.multiple(modelopt_quant, create=True, is_cuda=lambda: True, **asked),
+        # In 0.5.17 it moves a copy of the scales, which moefuse drops, to the GPU.
+        mock.patch.object(modelopt_quant, "swizzle_blockscale", torch.empty_like),
+    ):
+        yield
 
 
 @contextmanager
@@ -59,13 +81,21 @@ def varied(kind, activations=None, **weights):
     return config
 
 
+def method_of(quantisation):
+    """The server's `--quantization`. Of those for GPTQ, only `moe_wna16` takes zero points."""
+    if quantisation.get("sym") is False:
+        return "moe_wna16"
+    return {"awq": "awq_marlin"}.get(name := quantisation["quant_method"], name)
+
+
 class Block(torch.nn.Module):
     """The least model around a layer. It loads by the same mapping as SGLang's models."""
 
+    @on_hopper()
     def __init__(self, quantisation, width=WIDTH, hidden=H, kind=FusedMoE, **options):
         super().__init__()
         if quantisation is not None:
-            config_class = get_quantization_config(quantisation["quant_method"])
+            config_class = get_quantization_config(method_of(quantisation))
             options["quant_config"] = config_class.from_config(copy.deepcopy(quantisation))
         options = {"num_experts": E, "top_k": K, "prefix": "model.layers.0.mlp.experts", **options}
         with set_default_torch_dtype(torch.bfloat16), DEVICE:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import checkpoints
-from checkpoints import BOUND, PROJECTIONS, worst_error
+from checkpoints import BOUND, CONFIGS, PROJECTIONS, worst_error
 from harness import (
     DEVICE,
     FP8_BOUND,
@@ -61,9 +61,10 @@ def with_input_scales(suffix, tensor):
 
 
 GPTQ = {"quant_method": "gptq_marlin", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+MODELOPT_NVFP4 = {**CONFIGS["modelopt_nvfp4"], "quant_method": "modelopt_fp4", "ignore": []}
 # A `quantization_config`, the kind of checkpoint, and how its tensors are renamed.
 FORMATS = {
-    **{kind: (config, kind, None) for kind, config in checkpoints.CONFIGS.items()},
+    **{kind: (config, kind, None) for kind, config in CONFIGS.items()},
     "compressed_blocks": (
         varied("fp8_channel", strategy="block", block_structure=[128, 128]),
         "fp8",
@@ -82,7 +83,14 @@ FORMATS = {
     "w8a8_fp8": ({"quant_method": "w8a8_fp8"}, "fp8_channel", None),
     "mxfp8": ({"quant_method": "mxfp8", "activation_scheme": "dynamic"}, "mxfp4", as_mxfp8),
     "gptq": (GPTQ, "int4", as_gptq),
+    "gptq_int8": ({**GPTQ, "bits": 8}, "w8a16", as_gptq),
+    # What the server makes of each of these configs.
+    "w8a8": ({"quant_method": "w8a8_int8"}, "w8a8", None),
+    "modelopt_nvfp4": (MODELOPT_NVFP4, "modelopt_nvfp4", None),
 }
+if IS_OLD:
+    # It takes compressed-tensors' NVFP4 only on Blackwell.
+    del FORMATS["nvfp4"]
 # Its model has a loader of its own, which test_models.py runs.
 del FORMATS["gpt_oss"]
 
@@ -162,7 +170,24 @@ def summed_over_ranks(kind, size, config, checkpoint, arguments, **options):
 
 
 @pytest.mark.parametrize("kind", ["tp", "ep"])
-@pytest.mark.parametrize("name", ["bf16", "fp8", "fp8_tensor", "fp8_channel", "mxfp4", "int4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bf16",
+        "fp8",
+        "fp8_tensor",
+        "fp8_channel",
+        "mxfp4",
+        "int4",
+        "zero_points",
+        "awq",
+        "gptq",
+        "gptq_zero_points",
+        "w8a16",
+        "w8a8",
+        "modelopt_nvfp4",
+    ],
+)
 def test_ranks_add_up_to_the_layer(name, kind):
     (config, checkpoint), arguments = make(name), call()
     total = summed_over_ranks(kind, 2, config, checkpoint, arguments)
@@ -177,6 +202,10 @@ def test_ranks_add_up_to_the_layer(name, kind):
         ("fp8_channel", 80),
         # SGLang rounds each rank's 96 up to 128, which parts the gate's rows from up's.
         ("mxfp4", 192),
+        ("modelopt_nvfp4", 160),
+        # These cut a group.
+        ("awq", 192),
+        ("gptq_zero_points", 192),
         pytest.param("fp8", 128, marks=pytest.mark.skipif(IS_OLD, reason="0.5.17 cuts no block")),
     ],
 )

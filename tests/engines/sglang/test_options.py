@@ -222,9 +222,6 @@ class OwnLayer(FusedMoE):
     pass
 
 
-IRREGULAR = "INT4 weights with zero points or reordered columns"
-
-
 @pytest.mark.parametrize(
     ("quantisation", "options", "expected"),
     [
@@ -238,11 +235,25 @@ IRREGULAR = "INT4 weights with zero points or reordered columns"
             {"apply_router_weight_on_input": True, "with_bias": True},
             "routing weights on the input of experts with biases",
         ),
-        ({"quant_method": "w8a8_int8"}, {}, "the format of W8A8Int8MoEMethod"),
+        (
+            {
+                "quant_method": "blockwise_int8",
+                "activation_scheme": "dynamic",
+                "weight_block_size": [128, 128],
+            },
+            {},
+            "the format of BlockInt8MoEMethod",
+        ),
         ({**CONFIGS["fp8"], "weight_block_size": [256, 256]}, {}, "scale blocks of 256 x 256"),
-        (varied("int4", num_bits=8), {}, "integer weights of 8 bits"),
-        (varied("int4", symmetric=False), {}, IRREGULAR),
-        (varied("int4", actorder="group"), {}, IRREGULAR),
+        pytest.param(
+            varied("int4", group_size=64),
+            {"width": 96},
+            "int4 experts whose width on a rank is no multiple of 64",
+            marks=pytest.mark.skipif(not IS_OLD, reason="1.0.1 refuses it"),
+        ),
+        (varied("w8a16", symmetric=False), {}, "int8 weights with zero points"),
+        (varied("int4", actorder="group"), {}, "int4 weights whose groups are reordered"),
+        ({**CONFIGS["awq"], "version": "GEMV"}, {}, "the AWQ layout gemv"),
     ],
 )
 def test_declines_a_layer(quantisation, options, expected):
@@ -253,9 +264,25 @@ def test_declines_weights_that_an_engine_has_repacked():
     assert reason(Block(None), load_format="sharded_state") == "--load-format sharded_state"
 
 
+@only_old
 def test_declines_to_balance_transposed_weights():
+    with settings(enable_eplb=True, moe_runner_backend="triton_kernel"):
+        block = Block(None)
+        block.topk = TopK(K)
+        assert reason(block).startswith("load balancing")
+
+
+@pytest.mark.parametrize("kind", ["int4", "awq"])
+def test_a_load_balancer_moves_repacked_experts(kind):
+    checkpoint, (x, ids, weights) = checkpoints.make(kind, E, H, WIDTH), call()
     with settings(enable_eplb=True):
-        assert reason(Block(CONFIGS["int4"])).startswith("load balancing")
+        block = offered(Block(CONFIGS[kind]))
+    loaded(block, checkpoint.tensors)
+    for parameter in block.experts.parameters():
+        assert parameter.is_contiguous()
+        parameter.data.copy_(parameter.roll(1, 0))
+    moved = block(x, (ids + 1) % E, weights)
+    assert worst_error(moved, checkpoint.expected(x, ids, weights)) < BOUND
 
 
 def test_declines_padding_that_sleep_would_lose():

@@ -17,9 +17,11 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.layers.quantization import moe_wna16
 from vllm.model_executor.model_loader import get_model, reload
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 
 import checkpoints
 from models import FAMILIES
@@ -91,11 +93,14 @@ def building(family, config, options):
     module = module_of(family)
     factory = getattr(module, _FACTORY)
     no_cpu = SimpleNamespace(is_cpu=lambda: False)
+    hopper = SimpleNamespace(get_device_capability=lambda: DeviceCapability(9, 0))
     with (
         set_current_vllm_config(config),
         patch.object(module, _FACTORY, lambda **given: factory(**given | (options or {}))),
         # vLLM 0.36 would make a router that only its CPU build uses.
         patch.object(router_factory, "current_platform", no_cpu, create=True),
+        # vLLM's second method for AWQ asks for a GPU.
+        patch.object(moe_wna16, "current_platform", hopper),
     ):
         try:
             yield

@@ -37,6 +37,11 @@ FAMILIES = {
 }
 _EXPERT_COUNTS = {"qwen3": "num_experts", "deepseek": "n_routed_experts"}
 _GATES = {"mixtral": "block_sparse_moe.gate", "gpt_oss": "mlp.router"}
+_UNQUANTISED_KEYS = {
+    "compressed-tensors": "ignore",
+    "modelopt": "ignore",
+    "awq": "modules_to_not_convert",
+}
 _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -177,7 +182,7 @@ class Model:
         if quantisation := checkpoints.CONFIGS[self.kind]:
             dense = [*self._projections(), "mlp.gate"]
             names = [f"model.layers.{i}.{name}" for i in range(self.layers) for name in dense]
-            key = "ignore" if "config_groups" in quantisation else "ignored_layers"
+            key = _UNQUANTISED_KEYS.get(quantisation["quant_method"], "ignored_layers")
             config["quantization_config"] = {**quantisation, key: [*names, "lm_head"]}
         return config
 

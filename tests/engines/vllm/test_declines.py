@@ -85,8 +85,7 @@ def test_deepep(tmp_path):
 @pytest.mark.parametrize(
     ("weights", "reason"),
     [
-        ({"num_bits": 8}, "int8 weights"),
-        ({"symmetric": False}, "int4 weights with zero points"),
+        ({"num_bits": 8, "symmetric": False}, "int8 weights with zero points"),
         ({"group_size": 256}, "scale blocks of 1 x 256"),
     ],
 )

@@ -75,6 +75,24 @@ def test_experts_with_no_gate(tmp_path):
     assert worst_error(loaded(X), squared) < BOUND
 
 
+@pytest.mark.skipif(IS_OLD, reason="vLLM 0.26 refuses them on a CPU")
+@pytest.mark.parametrize("kind", ["modelopt_nvfp4", "nvfp4", "zero_points"])
+def test_quantised_experts_with_no_gate(tmp_path, kind):
+    model = replace(MODEL, kind=kind)
+    options = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
+    loaded = load(model, tmp_path, options, load_format="dummy")
+    layer = loaded.runner.routed_experts
+    loaded.block.gate.weight.data.copy_(model.block().gate)
+    for name, tensor in model.block().experts.tensors.items():
+        expert, projection, part = name.split(".")
+        if projection != "gate_proj":
+            prefix, shard = ("w2", "w2") if projection == "down_proj" else ("w13", "w1")
+            parameter = getattr(layer, f"{prefix}_{part}")
+            parameter.weight_loader(parameter, tensor, f"{prefix}_{part}", shard, int(expert))
+    squared = expected(model, X, activation=lambda gate, up: up.relu() ** 2)
+    assert worst_error(loaded(X), squared) < BOUND
+
+
 def test_weights_on_the_input(tmp_path):
     actual = load(MODEL, tmp_path, {"apply_router_weight_on_input": True})(X)
     assert worst_error(actual, expected(MODEL, X, weight_on_input=True)) < BOUND
@@ -133,9 +151,10 @@ def test_a_models_own_routing_leaves_the_experts_alone(tmp_path):
     assert worst_error(loaded(X), MODEL.block().experts.expected(X, ids, weights)) < BOUND
 
 
-def test_a_load_balancer_moves_weights_in_place(tmp_path, monkeypatch):
-    options = {**GROUPS, "enable_eplb": True}
-    loaded = load(MODEL, tmp_path, options)
+@pytest.mark.parametrize("kind", ["bf16", "zero_points", "modelopt_nvfp4"])
+def test_a_load_balancer_moves_weights_in_place(tmp_path, monkeypatch, kind):
+    model, options = replace(MODEL, kind=kind), {**GROUPS, "enable_eplb": True}
+    loaded = load(model, tmp_path, options)
     assert loaded.line.endswith("experts alone, for load balancing.")
     # On a GPU, a Triton kernel does this.
     places, router = torch.arange(MODEL.experts), loaded.runner.router
@@ -145,7 +164,7 @@ def test_a_load_balancer_moves_weights_in_place(tmp_path, monkeypatch):
     before = loaded(X)
     logits = functional.linear(X, MODEL.block().gate)
     weights, ids = grouped_topk(X, logits, MODEL.top_k, True, 4, 2)
-    assert worst_error(before, MODEL.block().experts.expected(X, ids, weights)) < BOUND
+    assert worst_error(before, model.block().experts.expected(X, ids, weights)) < BOUND
     places = places.roll(-1)
     for rows in loaded.runner.get_expert_weights():
         rows.data.copy_(rows.roll(1, 0))

@@ -10,6 +10,7 @@ from harness import IS_OLD, as_rank, expected, join_alone, load, tokens
 from models import Model
 
 GATE, LOGITS = "gate, top-k and experts", "top-k and experts"
+WIDE = "with 16-bit activations"
 CASES = {
     "bf16": (Model(), f"bf16, {GATE}"),
     "fp8": (Model(kind="fp8", hidden=256, width=256), f"fp8, {GATE}"),
@@ -17,6 +18,14 @@ CASES = {
     "fp8_channel": (Model(kind="fp8_channel"), f"fp8, {GATE}"),
     "mxfp4": (Model(kind="mxfp4", width=192), f"mxfp4, {GATE}"),
     "int4": (Model(kind="int4", width=192), f"int4, {GATE}"),
+    "zero_points": (Model(kind="zero_points", width=192), f"int4, {GATE}"),
+    "awq": (Model(kind="awq", width=256), f"int4, {GATE}"),
+    # Two ranks cut its groups, so vLLM takes another method.
+    "odd_awq": (Model(kind="awq", width=192), f"int4, {GATE}"),
+    "w8a16": (Model(kind="w8a16", width=192), f"int8, {GATE}"),
+    "w8a8": (Model(kind="w8a8", width=88), f"int8 {WIDE}, {GATE}"),
+    "nvfp4": (Model(kind="nvfp4", width=160), f"nvfp4 {WIDE}, {GATE}"),
+    "modelopt_nvfp4": (Model(kind="modelopt_nvfp4", width=160), f"nvfp4 {WIDE}, {GATE}"),
     "gpt_oss": (Model("gpt_oss", "gpt_oss", width=160), f"mxfp4, {LOGITS}"),
     "mixtral": (Model("mixtral"), f"bf16, {LOGITS}"),
     "deepseek": (Model("deepseek", experts=16, top_k=4), f"bf16, {GATE}"),
@@ -51,7 +60,7 @@ def test_a_layer_meets_float64_before_and_after_a_reload(tmp_path, dirty_memory,
     assert addresses(loaded) == before
 
 
-@pytest.mark.parametrize("name", ["int4", "odd_fp8_channel"])
+@pytest.mark.parametrize("name", ["int4", "odd_fp8_channel", "zero_points", "awq", "nvfp4"])
 def test_loading_straight_into_parameters_that_were_repacked(tmp_path, name):
     model = CASES[name][0]
     loaded, x, other = load(model, tmp_path), tokens(model), replace(model, seed=1)
@@ -61,7 +70,7 @@ def test_loading_straight_into_parameters_that_were_repacked(tmp_path, name):
 
 
 @pytest.mark.skipif(IS_OLD, reason="vLLM 0.26 has no other way")
-@pytest.mark.parametrize("name", ["fp8", "gpt_oss", "odd_bf16"])
+@pytest.mark.parametrize("name", ["fp8", "gpt_oss", "odd_bf16", "awq", "nvfp4"])
 def test_a_reload_through_temporary_tensors(tmp_path, dirty_memory, monkeypatch, name):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     test_a_layer_meets_float64_before_and_after_a_reload(tmp_path, None, *CASES[name])
@@ -95,7 +104,7 @@ def test_shards_that_cut_fp8_blocks(tmp_path, dirty_memory, back_end):
     assert worst_error(total, expected(model, x)) < BOUND
 
 
-@pytest.mark.parametrize("name", ["bf16", "fp8", "mxfp4", "int4"])
+@pytest.mark.parametrize("name", ["bf16", "fp8", "mxfp4", "int4", "w8a16", "nvfp4"])
 def test_the_parameters_are_the_only_copy(tmp_path, name):
     model = CASES[name][0]
     loaded, x = load(model, tmp_path), tokens(model)

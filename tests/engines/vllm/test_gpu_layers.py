@@ -9,11 +9,12 @@ from checkpoints import BOUND, worst_error
 from harness import DEVICE, as_rank, expected, join_alone, load, tokens
 from test_features import BIAS, LOGITS, MODEL, ROUTINGS, X
 from test_formats import CASES
-from test_other_writers import Gptq
+from test_other_writers import OTHERS
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU and the whole of vLLM")
 
-MODELS = {name: model for name, (model, _) in CASES.items()} | {"gptq": Gptq(width=256)}
+MODELS = {name: model for name, (model, _) in CASES.items()}
+MODELS |= {name: OTHERS[name][0] for name in ("gptq", "mxfp8")}
 # Rounding activations to FP8 costs about half of this.
 FP8_BOUND = 0.1
 

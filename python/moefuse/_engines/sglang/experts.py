@@ -12,11 +12,15 @@ from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 
 from moefuse._engines import Declined
 from moefuse._engines.binding import Binding
+from moefuse._engines.repack import convert_while_loading
 from moefuse._engines.sglang.recipes import Layout, layout_of, output_scale
 from moefuse._engines.sglang.storage import replacements, views
 from moefuse._engines.support import require_support
 from moefuse._engines.weights import Tensors
 from moefuse._layer import Experts
+
+# A second copy of NVFP4's scales, for other kernels.
+_SWIZZLED_SCALES = ("w13_blockscale_swizzled", "w2_blockscale_swizzled")
 
 
 class LayerExperts:
@@ -34,9 +38,7 @@ class LayerExperts:
         return self._layout.recipe.experts(arguments, output_scale=self._scale)
 
     def description(self) -> str:
-        has_input_scales = getattr(self._layer, "w13_input_scale", None) is not None
-        caveat = " without its static input scales" if has_input_scales else ""
-        return f"{self._layout.recipe.format}{caveat}, experts alone"
+        return f"{self._layout.recipe.describe(self._layer)}, experts alone"
 
     def warm(self) -> None:
         # A few models leave k to their router. Their first call compiles.
@@ -101,6 +103,10 @@ def take_over(block: Any, layer: Any) -> LayerExperts:
 
     for name, data in new_data.items():
         getattr(layer, name).data = data
+    convert_while_loading(recipe, layer, layout.loader_transposes)
+    for name in _SWIZZLED_SCALES:
+        if getattr(layer, name, None) is not None:
+            setattr(layer, name, None)
     if router is not None:
         router.topk_config.output_format = TopKOutputFormat.STANDARD
     # The object stays SGLang's own, since its loader and its models branch on the class.

@@ -6,8 +6,8 @@ from typing import Any
 
 from sglang.srt.layers.moe import get_moe_runner_backend
 
-from moefuse._engines import Declined
-from moefuse._engines.weights import UNQUANTISED, Recipe
+from moefuse._engines import Declined, integers
+from moefuse._engines.weights import UNQUANTISED, Recipe, compressed_nvfp4, modelopt_nvfp4
 from moefuse._spec import Activation
 
 
@@ -16,6 +16,8 @@ class Layout:
     recipe: Recipe
     # Weights and scales are [E, columns, rows].
     is_transposed: bool = False
+    # The loader transposes the checkpoint's weights and scales.
+    loader_transposes: bool = False
     # The parameters may be wider than the checkpoint, in both H and I.
     is_oversized: bool = False
     # The checkpoint has 16 bits, and SGLang quantises it after loading.
@@ -123,25 +125,22 @@ def _mxfp4_recipe(weight: str = "weight", scale: str = "weight_scale") -> Recipe
     return Recipe("mxfp4", weight, scale, block=(1, 32))
 
 
-def _int4(bits: int, is_plain: bool, group: int, weight: str, scale: str) -> Layout:
-    if bits != 4:
-        raise Declined(f"integer weights of {bits} bits")
-    if not is_plain:
-        raise Declined("INT4 weights with zero points or reordered columns")
-    recipe = Recipe("int4", weight, scale, block=None if group == -1 else (1, group))
-    return Layout(recipe, is_transposed=True)
+def _modelopt_nvfp4(method: Any, layer: Any) -> Layout:
+    if method.load_up_proj_weight_first or method.enable_flashinfer_trtllm_moe:
+        raise Declined("NVFP4 weights that SGLang lays out for FlashInfer")
+    if not method.quant_config.is_checkpoint_nvfp4_serialized:
+        raise Declined("weights that SGLang quantises to NVFP4 as it loads")
+    return Layout(modelopt_nvfp4(method.quant_config.group_size))
 
 
-def _compressed_int4(method: Any, layer: Any) -> Layout:
-    # Both of these orders are undone before the checkpoint is saved.
-    is_plain = method.sym and method.actorder in (None, "weight", "static")
-    return _int4(method.num_bits, is_plain, method.group_size, "weight_packed", "weight_scale")
+def _compressed_integers(method: Any, layer: Any) -> Layout:
+    recipe = integers.compressed(method.num_bits, method.group_size, method.sym, method.actorder)
+    return Layout(recipe, loader_transposes=True)
 
 
-def _gptq(method: Any, layer: Any) -> Layout:
-    config = method.quant_config
-    is_plain = config.is_sym and not config.desc_act
-    return _int4(config.weight_bits, is_plain, config.group_size, "qweight", "scales")
+def _integer_fallback(method: Any, layer: Any) -> Layout:
+    sizes = layer.hidden_size, layer.intermediate_size_per_partition
+    return Layout(integers.fallback(method.quant_config, *sizes))
 
 
 # By the class of the layer's scheme, or else of its quant method.
@@ -156,7 +155,12 @@ _LAYOUTS: dict[str, Callable[[Any, Any], Layout]] = {
         _mxfp4_recipe(scale="weight_scale_inv"), is_oversized=True
     ),
     "CompressedTensorsW4A16Mxfp4MoE": lambda *_: Layout(_mxfp4_recipe(weight="weight_packed")),
-    "CompressedTensorsWNA16MoE": _compressed_int4,
-    "CompressedTensorsWNA16TritonMoE": _compressed_int4,
-    "GPTQMarlinMoEScheme": _gptq,
+    "ModelOptNvFp4FusedMoEMethod": _modelopt_nvfp4,
+    "CompressedTensorsW4A16Nvfp4MoE": lambda *_: Layout(compressed_nvfp4()),
+    "W8A8Int8MoEMethod": lambda *_: Layout(Recipe("int8", scale="weight_scale")),
+    "CompressedTensorsWNA16MoE": _compressed_integers,
+    "CompressedTensorsWNA16TritonMoE": _compressed_integers,
+    "GPTQMarlinMoEScheme": lambda method, _: Layout(integers.gptq(method.quant_config)),
+    "AWQMoEScheme": lambda method, _: Layout(integers.awq(method.quant_config)),
+    "MoeWNA16Method": _integer_fallback,
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from moefuse._engines.repack import empty_parameters
 from moefuse._engines.sglang.recipes import Layout
 from moefuse._engines.sglang.rules import require_lasting_padding, require_movable
 from moefuse._engines.weights import Tensors
@@ -24,6 +25,9 @@ def replacements(layout: Layout, layer: Any) -> dict[str, torch.Tensor]:
         held = {name: getattr(layer, name) for name in recipe.names().values()}
         # The loader sees the shape that it expects, over memory that is laid out by rows.
         return {name: data.mT.contiguous().mT for name, data in held.items() if data.dim() == 3}
+    recipe.require_whole_groups(layer.intermediate_size_per_partition)
+    if repacked := empty_parameters(recipe, layer):
+        return repacked
     padded = recipe.padding(layer)
     if padded:
         require_lasting_padding()

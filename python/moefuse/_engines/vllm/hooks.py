@@ -43,7 +43,8 @@ def report(model: Any) -> str:
     for runner in runners:
         experts = runner.routed_experts
         if isinstance(experts.quant_method, FusedMethod):
-            taken.append(f"{experts.quant_method.describe(experts)}, {plan_of(runner).description}")
+            format = experts.quant_method.recipe.describe(experts)
+            taken.append(f"{format}, {plan_of(runner).description}")
         else:
             own = f"the model's own {type(experts).__name__}"
             declined.append(getattr(experts, "moefuse_declined", own))

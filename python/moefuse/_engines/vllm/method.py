@@ -11,17 +11,19 @@ from vllm.platforms import current_platform
 
 from moefuse._engines.binding import Binding
 from moefuse._engines.parts import in_parts, longest_part
+from moefuse._engines.repack import convert_while_loading, empty_parameters
 from moefuse._engines.support import require_support
 from moefuse._engines.vllm.features import require_features
 from moefuse._engines.vllm.formats import GPT_OSS, ONLINE, method_without_back_end, recipe_of
 from moefuse._engines.weights import Recipe, Tensors
 from moefuse._layer import Experts
 
-# Marlin's tables for reordered groups, which take gigabytes in a large model.
+# Marlin's tables for reordered groups, which take gigabytes in a large model, and the zero points
+# that GPTQ stores even for symmetric weights.
 _UNUSED = [
     f"{projection}_{table}"
     for projection in ("w13", "w2")
-    for table in ("g_idx", "weight_g_idx", "g_idx_sort_indices")
+    for table in ("g_idx", "weight_g_idx", "g_idx_sort_indices", "qzeros")
 ]
 
 
@@ -66,23 +68,25 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
         # gpt-oss gives each rank whole scale blocks, and the last rank what is left.
         return hidden, self.recipe.padded_width(width) if type(self).__name__ == GPT_OSS else width
 
+    def create_weights(self, layer: Any, *sizes: Any, **attributes: Any) -> None:
+        super().create_weights(layer, *sizes, **attributes)
+        for name, data in empty_parameters(self.recipe, layer).items():
+            getattr(layer, name).data = data
+        convert_while_loading(self.recipe, layer)
+
     def process_weights_after_loading(self, layer: Any) -> None:
         """A reload runs this on temporary tensors, so nothing is borrowed here."""
         if type(self).__name__ in ONLINE:
             super().process_weights_after_loading(layer)
         if type(self).__name__ == GPT_OSS:
             self._clear_unloaded(layer)
-        for name in self.recipe.names().values():
-            parameter: Any = getattr(layer, name, None)
-            if getattr(parameter, "is_transposed", False):
-                # GPTQ's files are transposed too. Others the loader turns, which it now need not.
-                is_gptq = self.recipe.weight == "qweight"
-                _replace(layer, name, parameter.mT.contiguous(), is_transposed=is_gptq)
         for name, padded in self.recipe.padding(layer).items():
             _replace(layer, name, padded)
         for name in _UNUSED:
-            if hasattr(layer, name):
-                delattr(layer, name)
+            if hasattr(layer, name) and name not in self.recipe.names().values():
+                # A later load still looks them up, and a load balancer wants a row for each expert.
+                stub = getattr(layer, name).new_zeros(layer.local_num_experts, 1)
+                _replace(layer, name, stub, weight_loader=_discard)
 
     def _setup_kernel(self, layer: Any, *quantised: Any, **input_scales: Any) -> None:
         """Online quantisation hands over its result here."""
@@ -101,11 +105,6 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
                 size = tensor.shape[axis]
                 start = size * loaded // width
                 tensor.data.narrow(axis, start, size - start).zero_()
-
-    def describe(self, layer: Any) -> str:
-        # The library takes its scales from the activations themselves, or keeps them at 16 bits.
-        is_static = getattr(layer, "w13_input_scale", None) is not None
-        return f"{self.recipe.format}{' without its static input scales' * is_static}"
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -133,6 +132,10 @@ class FusedMethod(FusedMoEMethodBase):  # type: ignore[misc]
         """The runner calls the shared experts itself."""
         experts = self.binding(self.tensors(layer))
         return in_parts(experts, self.longest_part, x, topk_ids, topk_weights.float())
+
+
+def _discard(*arguments: Any, **keywords: Any) -> bool:
+    return True
 
 
 def _replace(layer: Any, name: str, tensor: torch.Tensor, **attributes: Any) -> None:
