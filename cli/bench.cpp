@@ -1,13 +1,18 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "checkpoint/files/file.h"
 #include "cli/choice.h"
 #include "cli/commands.h"
 #include "cli/extras.h"
 #include "cli/limits.h"
+#include "cli/plot.h"
 #include "cli/progress.h"
 #include "cli/stopwatch.h"
 #include "cuda/launch/backend.h"
@@ -190,6 +195,22 @@ void print_json(const Model& model, const Placement& placement, const std::optio
   fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
+void write_plot(const std::string& path, const Model& model, const Placement& placement,
+                const std::optional<Limits>& limits, const std::vector<Measurement>& rows) {
+  std::vector<PlotPoint> points;
+  for (const Measurement& row : rows) {
+    points.push_back({.tokens = row.tokens, .seconds = row.seconds});
+    if (limits) points.back().floor_seconds = row.floor_seconds(*limits);
+  }
+  const std::string svg = plot_times(
+      model.title(), fmt::format("{} ({})", to_string(placement.device), placement.description),
+      points);
+  std::ofstream file(path);
+  if (!(file << svg << std::flush)) {
+    checkpoint::fail_in(path, "cannot be written: {}", std::strerror(errno));
+  }
+}
+
 }  // namespace
 
 void bench(const Model& model, const Placement& placement, const BenchOptions& options) {
@@ -216,6 +237,7 @@ void bench(const Model& model, const Placement& placement, const BenchOptions& o
     if (!options.json) print_row(rows.back(), limits);
   }
   if (options.json) print_json(model, placement, limits, rows);
+  if (options.plot) write_plot(*options.plot, model, placement, limits, rows);
 }
 
 }  // namespace moefuse::cli

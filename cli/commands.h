@@ -28,6 +28,8 @@ struct CheckOptions {
 struct BenchOptions {
   std::vector<std::int64_t> tokens = {};
   bool json = false;
+  // An SVG file.
+  std::optional<std::string> plot = {};
 };
 
 void run(const Model& model, const Placement& placement, const RunOptions& options);

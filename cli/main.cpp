@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cstdio>
 #include <exception>
+#include <filesystem>
 #include <new>
 
 #include "checkpoint/families/description.h"
@@ -23,6 +24,8 @@ constexpr int kMaxTokens = 1 << 24;
 struct Arguments {
   std::string model;
   std::optional<int> layer;
+  bool print_model = false;
+  std::optional<std::string> downloaded_to;
   std::string device = "auto";
   std::string dtype = "bfloat16";
   std::optional<std::string> architecture;
@@ -46,11 +49,21 @@ CLI::Validator whole_number(int least, int most) {
   return {rewrite, ""};
 }
 
+// Before the minutes that a run can take.
+std::string why_no_place_for_plot(const std::string& name) {
+  const std::filesystem::path path(name);
+  if (path.extension() != ".svg") {
+    return fmt::format("expected a name that ends in .svg, got '{}'", name);
+  }
+  return path.has_parent_path() ? CLI::ExistingDirectory(path.parent_path().string()) : "";
+}
+
 CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, const char* summary) {
   CLI::App* command = app.add_subcommand(name, summary);
   command
       ->add_option("MODEL", arguments.model,
-                   fmt::format("A checkpoint folder, or a preset with seeded random weights:\n{}",
+                   fmt::format("A checkpoint folder, owner/name on the Hugging Face Hub,\n"
+                               "or a preset with seeded random weights:\n{}",
                                fmt::join(checkpoint::preset_names(), ", ")))
       ->type_name("")
       ->required();
@@ -122,6 +135,9 @@ void add_bench(CLI::App& app, Arguments& arguments) {
   add_token_list(command, arguments.bench.tokens,
                  "Batch sizes (default: 1,8,64 on the CPU; 1,8,64,512,4096,16384 on a GPU)");
   command->add_flag("--json", arguments.bench.json, "Print JSON in place of the table");
+  command->add_option("--plot", arguments.bench.plot, "Also draw time against the floor, in SVG")
+      ->type_name("FILE")
+      ->check(why_no_place_for_plot);
 }
 
 void add_explain(CLI::App& app, Arguments& arguments) {
@@ -144,8 +160,19 @@ void add_warm(CLI::App& app, Arguments& arguments) {
       ->type_name("NAME");
 }
 
+// The Hub's client is in Python. python/moefuse/__main__.py asks which layer is wanted, downloads
+// it, and runs the same command line again with the folder.
+void add_hidden_options(CLI::App& app, Arguments& arguments) {
+  app.add_flag("--print-model", arguments.print_model)->group("");
+  app.add_option("--downloaded-to", arguments.downloaded_to)->group("");
+}
+
 void dispatch(const std::string& command, const Arguments& arguments) {
-  const Model model(arguments.model, arguments.layer);
+  if (arguments.print_model) {
+    return fmt::print("{}{}{}", arguments.model, '\0',
+                      arguments.layer ? std::to_string(*arguments.layer) : "");
+  }
+  const Model model(arguments.model, arguments.layer, arguments.downloaded_to);
   if (command == "warm") return warm(model, arguments.dtype, arguments.architecture);
   const Placement placement = place(model.shapes(), arguments.device);
   if (command == "run") return run(model, placement, arguments.run);
@@ -166,6 +193,7 @@ void parse_and_run(int argc, char** argv) {
       "  MOEFUSE_SWAP_AB             0 or 1 forces one tile orientation on the GPU\n"
       "  OMP_NUM_THREADS             Threads on the CPU (default: one for each core)");
   Arguments arguments;
+  add_hidden_options(app, arguments);
   for (const auto add : {add_run, add_check, add_bench, add_explain, add_warm}) add(app, arguments);
   try {
     app.parse(argc, argv);

@@ -28,7 +28,9 @@ Placement on_cpu(std::optional<std::string> why_not_gpu) {
 
 }  // namespace
 
-Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)) {
+Model::Model(std::string name, std::optional<int> layer,
+             const std::optional<std::string>& downloaded_to)
+    : name_(std::move(name)), folder_(downloaded_to.value_or(name_)) {
   // The user's own folder comes before a preset of the same name.
   const std::vector<std::string> presets = checkpoint::preset_names();
   if (std::ranges::count(presets, name_) > 0 && !checkpoint::is_present(name_ + "/config.json")) {
@@ -37,11 +39,14 @@ Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)
     title_ = fmt::format("{} (a preset: true shape, seeded random weights)", name_);
     return;
   }
-  if (!checkpoint::is_present(name_)) {
-    fail("MODEL: expected a checkpoint folder or a preset ({}), got '{}', which is neither",
-         fmt::join(presets, ", "), name_);
+  if (!checkpoint::is_present(folder_)) {
+    fail("MODEL: expected a checkpoint folder or a preset ({}), got '{}', which is neither{}",
+         fmt::join(presets, ", "), name_,
+         std::ranges::count(name_, '/') == 1
+             ? ". The command that pip installs also takes owner/name on the Hub"
+             : "");
   }
-  info_ = checkpoint::inspect_layer(name_, layer);
+  info_ = checkpoint::inspect_layer(folder_, layer);
   layer_ = info_.layer;
   title_ = fmt::format("{} ({}, layer {}{})", name_, info_.family, info_.layer,
                        info_.is_latent ? ", without its latent projections and shared expert" : "");
@@ -50,7 +55,7 @@ Model::Model(std::string name, std::optional<int> layer) : name_(std::move(name)
 LayerSpec Model::load(Device device) const {
   const Progress progress(is_preset() ? "making the weights" : "loading the weights");
   return is_preset() ? checkpoint::make_preset(name_).to(device)
-                     : checkpoint::load_layer(name_, layer_, device);
+                     : checkpoint::load_layer(folder_, layer_, device);
 }
 
 Placement place(const LayerSpec& shapes, std::string_view device_name) {

@@ -12,7 +12,9 @@ namespace moefuse::cli {
 // A preset, or one layer of a checkpoint folder. No weights are read until `load`.
 class Model {
  public:
-  Model(std::string name, std::optional<int> layer);
+  // `downloaded_to` is the folder of a model that is named as on the Hub.
+  Model(std::string name, std::optional<int> layer,
+        const std::optional<std::string>& downloaded_to);
 
   const std::string& name() const { return name_; }
   bool is_preset() const { return !layer_; }
@@ -27,6 +29,7 @@ class Model {
 
  private:
   std::string name_;
+  std::string folder_;
   std::optional<int> layer_;
   std::string title_;
   checkpoint::LayerInfo info_;

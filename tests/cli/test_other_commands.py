@@ -90,7 +90,7 @@ def test_a_report_that_cannot_be_written_is_an_error():
     [
         ("run", "--device --tokens --input --output"),
         ("check", "--device --tokens --activation"),
-        ("bench", "--device --tokens --json"),
+        ("bench", "--device --tokens --json --plot"),
         ("explain", "--device"),
         ("warm", "--dtype"),
     ],
