@@ -2,7 +2,9 @@
 
 import copy
 import io
+import re
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -287,3 +289,17 @@ def test_a_call_without_gradients_takes_any_strides(name):
         if name != "qwen2_moe":
             expected, actual = expected[0], actual[0]
         assert torch.equal(actual, expected)
+
+
+def test_progress_shows_once_patching_takes_long(monkeypatch, capsys):
+    model = build("mixtral")
+    monkeypatch.setattr("moefuse._transformers.patch._QUIET_SECONDS", 3600)
+    moefuse.patch(model)
+    assert capsys.readouterr().err == ""
+
+    monkeypatch.setattr("moefuse._transformers.patch._QUIET_SECONDS", 0)
+    moefuse.patch(model)
+    assert re.search("Patching MoE blocks: 100%.* 2/2 ", capsys.readouterr().err)
+    with huggingface_hub.utils.disable_progress_bars():
+        moefuse.patch(model)
+    assert capsys.readouterr().err == ""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from huggingface_hub.utils import tqdm
 
 from moefuse._torch import describe
 from moefuse._transformers import triton_mxfp4
@@ -22,6 +23,8 @@ from moefuse._transformers.reader import Reader
 from moefuse._transformers.router import FusedRouter, RouterPlan
 
 _HEADINGS = {"block": "replaced whole", "experts": "experts replaced", None: "left alone"}
+# A small model is done before this, and shows no progress.
+_QUIET_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ def patch(model: torch.nn.Module) -> Report:
     """
     names = list(blocks_of(model))
     modules = dict(model.named_modules())
-    report = Report(tuple(_patch_block(modules, name) for name in names))
+    # The Hub's bar, so that what turns off Transformers' own turns off this one.
+    with tqdm(names, "Patching MoE blocks", unit="block", delay=_QUIET_SECONDS) as progress:
+        report = Report(tuple(_patch_block(modules, name) for name in progress))
     if not names or any(block.replaced is None for block in report.blocks):
         warnings.warn(str(report), stacklevel=2)
     return report
