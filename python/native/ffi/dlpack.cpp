@@ -124,10 +124,14 @@ Tensor view_of(const DLTensor& tensor, std::string_view name) {
 
 const Format& format_named(std::string_view format, std::string_view held_in,
                            std::string_view name) {
+  int bits = 0;
   for (const Format& row : kFormats) {
-    if (row.name == format && row.is_held_in(held_in)) return row;
+    if (row.name != format) continue;
+    if (row.is_held_in(held_in)) return row;
+    bits = row.bits();
   }
-  fail("{}: expected {} values packed in uint8, int8 or int32, got {}", name, format, held_in);
+  fail("{}: expected {}-bit {} values packed in uint8, int8 or int32, got {}", name, bits, format,
+       held_in);
 }
 
 Tensor packed_view_of(const DLTensor& tensor, std::string_view name, std::string_view format) {
