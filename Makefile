@@ -130,6 +130,7 @@ include integrations/llama.cpp/targets.mk
 include tests/engines/sglang/targets.mk
 include tests/engines/targets.mk
 include tests/python/versions.mk
+include tests/writers/targets.mk
 
 build-packages:
 	@tools/apt-install.sh $(BUILD_PACKAGES)
