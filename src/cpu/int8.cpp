@@ -8,7 +8,9 @@
 #include "cpu/int8.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "cpu/backend.h"
@@ -33,7 +35,9 @@ namespace {
 // A tile's eight partial sums hide the latency of the products, and leave registers for the rest.
 constexpr int kTileVectors = 2;
 constexpr int kTileInputs = 4;
-constexpr int kPanelRuns = 8;
+constexpr int kPanelRuns = 128 / kLanes;
+// With one input, how far beyond the next rows' start weights are asked for.
+constexpr int kLeadBytes = 4096;
 
 // Compared as integers, so that NaN is the largest and reaches the scale.
 HWY_INLINE float largest_magnitude(const float* values) {
@@ -44,7 +48,18 @@ HWY_INLINE float largest_magnitude(const float* values) {
   return math::from_bits(hn::GetLane(hn::MaxOfLanes(Ints(), largest)));
 }
 
+[[maybe_unused]] HWY_INLINE void measure_loads(Int8Group& group) {
+  for (int i = 0; i < kGroupSize; ++i) group.magnitudes[i] = std::abs(group.codes[i]);
+  // Of the two halves of a word, in each half of the group.
+  std::array<std::uint16_t, 4> sums{};
+#pragma GCC unroll 32
+  for (int i = 0; i < kGroupSize; ++i) sums[i / 16 * 2 + i / 2 % 2] += group.magnitudes[i];
+  group.loads = {std::max<std::uint16_t>(sums[0] + sums[2], sums[1] + sums[3]),
+                 std::ranges::max(sums)};
+}
+
 HWY_INLINE void add_up(Int8Group& group) {
+  if constexpr (kHasShortPartials) measure_loads(group);
   // Node n has the children 2n + 1 and 2n + 2, and sums for the two halves of a word.
   std::array<std::array<int, 2>, 7> tree;
 #pragma GCC unroll 7
@@ -78,22 +93,57 @@ template <typename Lanes, int kInputs, int kVectors>
 using Tile = std::array<std::array<Lanes, kVectors>, kInputs>;
 
 // What the partial sum that begins at `word` starts from, so that the codes' zero drops out of it.
-template <typename Decoded>
+template <typename Decoded, int kStep>
 HWY_INLINE hn::Vec<Partial> first_partial(const Int8Group& input, int word) {
   if constexpr (Decoded::kZero == 0) {
     return hn::Zero(Partial());
   } else {
-    const std::uint32_t sums = input.negated_sums[(8 + word) / Decoded::kStep - 1];
+    const std::uint32_t sums = input.negated_sums[(8 + word) / kStep - 1];
     return hn::ShiftLeft<std::countr_zero(Decoded::kZero)>(
         hn::BitCast(Partial(), hn::Set(Words(), sums)));
   }
 }
 
-// The sums of scaled codes times the inputs' codes. `codes(v, word)` are those of `runs[v]`.
-template <int kInputs, int kVectors, typename Decoded>
-HWY_INLINE Tile<Total, kInputs, kVectors> dot(const Decoded* runs, const auto& codes,
-                                              const Int8Group* const* inputs, std::int64_t group) {
-  constexpr int kStep = Decoded::kStep;
+template <typename Decoded>
+HWY_INLINE hn::Vec<Partial> add_word(hn::Vec<Partial> sums, WordVector codes,
+                                     const Int8Group& input, int word) {
+  const WordVector four = hn::Set(Words(), load_word(&input.codes[4 * word]));
+#if HWY_ARCH_X86 && (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
+  // One factor must have no sign, and the input's magnitudes are there already.
+  if constexpr (Decoded::kIsNegatable) {
+    const WordVector magnitudes = hn::Set(Words(), load_word(&input.magnitudes[4 * word]));
+    return add_products<false>(sums, magnitudes, with_signs(codes, four));
+  }
+#endif
+  return add_products<Decoded::kIsSigned>(sums, codes, four);
+}
+
+// The run's weights times the input's codes.
+template <typename Decoded>
+HWY_INLINE Vector finish(const Decoded& run, Total total, const Int8Group& input) {
+  const auto sum_of = [&](int part) MOEFUSE_LAMBDA {
+    return hn::Set(Floats(), input.sums[Decoded::kParts - 1 + part]);
+  };
+  if constexpr (!Decoded::kHasOffsets) {
+    return run.scales.finish(total);
+  } else if constexpr (std::is_same_v<Total, IntVector>) {
+    // The offsets need not wait for the total, and instructions that wait clog a core's queues.
+    Vector offset = hn::Mul(run.offsets[0], sum_of(0));
+    if constexpr (Decoded::kParts == 2) offset = hn::MulAdd(run.offsets[1], sum_of(1), offset);
+    return run.scales.finish_less(total, offset);
+  } else {
+    Vector term = run.scales.finish(total);
+    for (int part = 0; part < Decoded::kParts; ++part) {
+      term = hn::NegMulAdd(run.offsets[part], sum_of(part), term);
+    }
+    return term;
+  }
+}
+
+// `codes(v, word)` are those of `runs[v]`, and `sums` has `kVectors` for each input.
+template <int kInputs, int kVectors, int kStep, typename Decoded>
+HWY_INLINE void add_runs(const Decoded* runs, const auto& codes, const Int8Group* const* inputs,
+                         std::int64_t group, Vector* sums) {
   // Short sums are finished one input at a time, which leaves the registers to the totals.
   constexpr int kAtOnce = kStep <= 2 ? kStep : 1;
   Tile<hn::Vec<Partial>, kInputs, kVectors> partials;
@@ -103,43 +153,20 @@ HWY_INLINE Tile<Total, kInputs, kVectors> dot(const Decoded* runs, const auto& c
     const int word = n / (kAtOnce * kInputs) * kAtOnce + n % kAtOnce;
     const int i = n / kAtOnce % kInputs;
     const Int8Group& input = inputs[i][group];
-    const WordVector four = hn::Set(Words(), load_word(&input.codes[4 * word]));
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; ++v) {
-      auto& partial = partials[i][v];
-      partial = add_products<Decoded::kIsSigned>(
-          word % kStep == 0 ? first_partial<Decoded>(input, word) : partial, codes(v, word), four);
-      keep_in_order(partial);
+      const auto partial = in_order(add_word<Decoded>(
+          word % kStep == 0 ? first_partial<Decoded, kStep>(input, word) : partials[i][v],
+          codes(v, word), input, word));
+      partials[i][v] = partial;
       if ((word + 1) % kStep != 0) continue;
       const int part = word * Decoded::kParts / 8;
-      totals[i][v] = word < kStep ? runs[v].scales.start(partial, part)
-                                  : runs[v].scales.add(totals[i][v], partial, part);
-      keep_in_order(totals[i][v]);
-    }
-  }
-  return totals;
-}
-
-// `sums` has `kVectors` for each input.
-template <int kInputs, int kVectors, typename Decoded>
-HWY_INLINE void add_runs(const Decoded* runs, const auto& codes, const Int8Group* const* inputs,
-                         std::int64_t group, Vector* sums) {
-  const auto totals = dot<kInputs, kVectors>(runs, codes, inputs, group);
-#pragma GCC unroll 4
-  for (int i = 0; i < kInputs; ++i) {
-    const Int8Group& input = inputs[i][group];
-#pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v) {
-      Vector term = runs[v].scales.finish(totals[i][v]);
-      if constexpr (Decoded::kHasOffsets) {
-        for (int part = 0; part < Decoded::kParts; ++part) {
-          const Vector sum = hn::Set(Floats(), input.sums[Decoded::kParts - 1 + part]);
-          term = hn::NegMulAdd(runs[v].offsets[part], sum, term);
-        }
-      }
-      Vector sum = hn::MulAdd(term, hn::Set(Floats(), input.scale), sums[i * kVectors + v]);
-      keep_in_order(sum);
-      sums[i * kVectors + v] = sum;
+      totals[i][v] = in_order(word < kStep ? runs[v].scales.start(partial, part)
+                                           : runs[v].scales.add(totals[i][v], partial, part));
+      if (word < 7) continue;
+      Vector& sum = sums[i * kVectors + v];
+      sum = in_order(
+          hn::MulAdd(finish(runs[v], totals[i][v], input), hn::Set(Floats(), input.scale), sum));
     }
   }
 }
@@ -156,8 +183,8 @@ HWY_INLINE void decode_runs(ByteRows rows, std::int64_t runs, const auto& use) {
   }
 }
 
-// With one input memory is the limit, and runs are used as they are decoded. `ahead` is where the
-// next call's rows start.
+// With one input memory is the limit, and runs are used as they are decoded. `ahead` is the first
+// byte to ask for.
 template <DType kCode>
 HWY_NOINLINE Vector stream_rows(ByteRows rows, std::int64_t runs, const Int8Group* input,
                                 const std::uint8_t* ahead) {
@@ -167,7 +194,7 @@ HWY_NOINLINE Vector stream_rows(ByteRows rows, std::int64_t runs, const Int8Grou
 #pragma GCC unroll 16
     for (int i = 0; i < kRunBytes; i += kLineBytes) __builtin_prefetch(ahead + i);
     ahead += kRunBytes;
-    add_runs<1, 1>(
+    add_runs<1, 1, Gguf<kCode>::Decoded::kStep>(
         &run, [&](int /*vector*/, int word) MOEFUSE_LAMBDA { return codes(word); }, &input, 0,
         &sum);
     ++input;
@@ -218,14 +245,27 @@ template <int kInputs, typename Decoded>
 HWY_NOINLINE void add_panel(const Panel<Decoded>& panel, std::int64_t first_run, std::int64_t runs,
                             const Int8Group* const* all_inputs, Vector* all_sums, Lookahead ahead) {
   std::array<const Int8Group*, kInputs> inputs;
-  std::array<Vector, kInputs * kTileVectors> sums;
   for (int i = 0; i < kInputs; ++i) inputs[i] = all_inputs[i] + first_run;
+  std::array<Vector, kInputs * kTileVectors> sums;
 #pragma GCC unroll 8
   for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = all_sums[i];
   for (std::int64_t run = 0; run < runs; ++run) {
     ahead.advance();
     const auto codes = [&](int v, int word) MOEFUSE_LAMBDA { return panel.codes[run][v][word]; };
-    add_runs<kInputs, kTileVectors>(panel.runs[run].data(), codes, inputs.data(), run, sums.data());
+    const auto add = [&]<int kStep>() MOEFUSE_LAMBDA {
+      add_runs<kInputs, kTileVectors, kStep>(panel.runs[run].data(), codes, inputs.data(), run,
+                                             sums.data());
+    };
+    if constexpr (kInputs == kTileInputs && Decoded::kLongStep > Decoded::kStep) {
+      int load = 0;
+      for (const Int8Group* input : inputs)
+        load = std::max<int>(load, input[run].loads[8 / Decoded::kLongStep - 1]);
+      if (load <= Decoded::kLongStepLoad) [[likely]] {
+        add.template operator()<Decoded::kLongStep>();
+        continue;
+      }
+    }
+    add.template operator()<Decoded::kStep>();
   }
 #pragma GCC unroll 8
   for (std::size_t i = 0; i < sums.size(); ++i) all_sums[i] = sums[i];
@@ -278,8 +318,9 @@ void multiply_as(const Weights& weights, std::int64_t first_row, Int8Inputs inpu
                            runs / kBlockRuns<kCode> * kBlockBytes<kCode>, runs, inputs, out);
   }
   for (std::int64_t n = 0; n < out.width; n += kLanes, first += kLanes * stride) {
-    hn::StoreU(stream_rows<kCode>({first, stride}, runs, inputs[0], first + kLanes * stride),
-               Floats(), &out[0][n]);
+    hn::StoreU(
+        stream_rows<kCode>({first, stride}, runs, inputs[0], first + kLanes * stride + kLeadBytes),
+        Floats(), &out[0][n]);
   }
 }
 

@@ -22,6 +22,10 @@ struct Int8Group {
   // Of the negated codes: of all, of each half and of each quarter, as the instruction set adds
   // them up. The weights' zeros multiply these.
   std::array<std::uint32_t, 7> negated_sums;
+  // The rest is filled in only where products are added in 16 bits.
+  std::array<std::uint8_t, kGroupSize> magnitudes;
+  // The most that the magnitudes in one such sum come to, over the whole group and over a half.
+  std::array<std::uint16_t, 2> loads;
 };
 
 // Memory for rows of groups. Like a `RowStore`, it only grows.

@@ -172,6 +172,40 @@ TEST_P(GgufFormat, SumsTheExtremesExactlyAndReadsNothingBeyond) {
   munmap(memory, mapped);
 }
 
+// Several inputs whose codes are small enough have longer sums in 16 bits than one input has.
+TEST_P(GgufFormat, SumsAlikeOnEitherSideOfEachLimit) {
+  constexpr std::int64_t kRows = 32;
+  constexpr std::int64_t kInputs = 4;
+  const DType format = GetParam();
+  const std::int64_t columns = values_per_element(format);
+  const Tensor blocks = Tensor::empty(format, {kRows, 1});
+  for (int n = 0; n < kRows; ++n) {
+    std::memset(blocks[n].data, n % 2 == 0 ? n : 256 - n, size_of(format));
+    set_scales(format, static_cast<std::uint8_t*>(blocks[n].data), 1);
+  }
+  const auto product = [&](cpu::Int8Inputs inputs) {
+    Tensor out = poisoned(DType::kF32, {std::ssize(inputs), kRows});
+    cpu::multiply_int8({blocks.data, format, columns, 1}, 0, inputs,
+                       {cpu::row_of<float>(out, 0), std::ssize(inputs), kRows, kRows});
+    return out;
+  };
+  for_each_instruction_set([&] {
+    for (int code = -127; code <= 127; ++code) {
+      cpu::Int8Group group = {};
+      group.scale = 1;
+      cpu::set_sums(group);
+      const std::vector nothing(columns / cpu::kGroupSize, group);
+      group.codes.fill(static_cast<std::int8_t>(code));
+      cpu::set_sums(group);
+      const std::vector input(nothing.size(), group);
+      std::vector inputs(kInputs, nothing.data());
+      inputs[code & 3] = input.data();
+      ASSERT_TRUE(same_bits(product(inputs)[code & 3], product(std::array{input.data()})[0]))
+          << code;
+    }
+  });
+}
+
 TEST_P(GgufFormat, IsRefusedByNameOnTheGpu) {
   const std::string reason =
       to_string(GetParam()) + " weights: not implemented on the GPU, only on the CPU";

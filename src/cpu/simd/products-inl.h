@@ -19,14 +19,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
 
-// In place of a largest weight: codes are signed bytes.
+// In place of a largest weight: codes are signed bytes, of any value or without -128.
 constexpr int kSignedCodes = 128;
+constexpr int kNegatableCodes = 127;
 
 #if HWY_ARCH_X86 && (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
 
 // Without VNNI, x86 multiplies unsigned bytes by signed ones and adds neighbours into 16 bits. So a
 // lane has two sums, which may wrap around as long as they end in range.
 using Partial = hn::Repartition<std::int16_t, Words>;
+constexpr bool kHasShortPartials = true;
 
 constexpr int words_in_partial(int largest_weight) {
   return INT16_MAX / (2 * largest_weight * 127);
@@ -37,28 +39,29 @@ constexpr std::uint32_t partial_word(int first, int last) {
   return static_cast<std::uint16_t>(first) | static_cast<std::uint32_t>(last) << 16;
 }
 
-template <bool kIsSigned>
-HWY_INLINE hn::Vec<Partial> pair_products(WordVector codes, WordVector inputs) {
+// Negates the bytes whose twins in `signs` are negative. Those beside a 0 may become 0.
+HWY_INLINE WordVector with_signs(WordVector bytes, WordVector signs) {
 #if HWY_TARGET == HWY_AVX2
-  if constexpr (kIsSigned) {
-    return {
-        _mm256_maddubs_epi16(_mm256_abs_epi8(codes.raw), _mm256_sign_epi8(inputs.raw, codes.raw))};
-  }
-  return {_mm256_maddubs_epi16(codes.raw, inputs.raw)};
+  return {_mm256_sign_epi8(bytes.raw, signs.raw)};
 #else
-  if constexpr (kIsSigned) {
-    const __m512i flipped = _mm512_mask_sub_epi8(inputs.raw, _mm512_movepi8_mask(codes.raw),
-                                                 _mm512_setzero_si512(), inputs.raw);
-    return {_mm512_maddubs_epi16(_mm512_abs_epi8(codes.raw), flipped)};
-  }
-  return {_mm512_maddubs_epi16(codes.raw, inputs.raw)};
+  return {_mm512_mask_sub_epi8(bytes.raw, _mm512_movepi8_mask(signs.raw), _mm512_setzero_si512(),
+                               bytes.raw)};
 #endif
 }
 
 template <bool kIsSigned>
 HWY_INLINE hn::Vec<Partial> add_products(hn::Vec<Partial> sums, WordVector codes,
                                          WordVector inputs) {
-  return hn::Add(sums, pair_products<kIsSigned>(codes, inputs));
+  if constexpr (kIsSigned) {
+    inputs = with_signs(inputs, codes);
+    codes =
+        hn::BitCast(Words(), hn::Abs(hn::BitCast(hn::Repartition<std::int8_t, Words>(), codes)));
+  }
+#if HWY_TARGET == HWY_AVX2
+  return hn::Add(sums, hn::Vec<Partial>{_mm256_maddubs_epi16(codes.raw, inputs.raw)});
+#else
+  return hn::Add(sums, hn::Vec<Partial>{_mm512_maddubs_epi16(codes.raw, inputs.raw)});
+#endif
 }
 
 // Each lane's two sums, times their factors and added.
@@ -73,6 +76,7 @@ HWY_INLINE IntVector widen(hn::Vec<Partial> pairs, hn::Vec<Partial> factors) {
 #else
 
 using Partial = Ints;
+constexpr bool kHasShortPartials = false;
 
 constexpr int words_in_partial(int /*largest_weight*/) { return 8; }
 
@@ -109,9 +113,13 @@ constexpr int kZeroOfBytes = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL ? 128 : 0
 
 // Left to itself, GCC makes all of a tile's products before it adds any, and runs out of registers.
 template <typename Sums>
-HWY_INLINE void keep_in_order([[maybe_unused]] Sums& sums) {
+HWY_INLINE Sums in_order(Sums sums) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-  asm volatile("" : "+v"(sums.raw));
+  auto raw = sums.raw;
+  asm volatile("" : "+v"(raw));
+  return {raw};
+#else
+  return sums;
 #endif
 }
 
@@ -136,6 +144,9 @@ struct PartScales {
     return hn::Add(total, start(sums, part));
   }
   HWY_INLINE Vector finish(Total total) const { return times(unit, total); }
+  HWY_INLINE Vector finish_less(Total total, Vector offset) const {
+    return hn::MulSub(hn::ConvertTo(Floats(), total), unit, offset);
+  }
 };
 
 // Widening multiplies anyway, so a half's integer factor costs nothing there.
@@ -158,6 +169,9 @@ struct PartScales<2> {
     return hn::Add(total, start(sums, part));
   }
   HWY_INLINE Vector finish(Total total) const { return times(unit, total); }
+  HWY_INLINE Vector finish_less(Total total, Vector offset) const {
+    return hn::MulSub(hn::ConvertTo(Floats(), total), unit, offset);
+  }
 };
 
 #else

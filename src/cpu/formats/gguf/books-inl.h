@@ -34,7 +34,8 @@ class BookReader {
     for (const int level : kBook.levels) unit = std::gcd(unit, level);
     return unit;
   }();
-  static constexpr int kZero = std::bit_ceil<unsigned>(kBook.levels.back() / kUnit);
+  static constexpr int kLargest = kBook.levels.back() / kUnit;
+  static constexpr int kZero = std::bit_ceil<unsigned>(kLargest);
 
   using Indices = std::array<WordVector, 8 * kWordsInRun>;
 

@@ -62,7 +62,8 @@ HWY_INLINE Vector times_odd(Vector unit, WordVector scale) {
 template <const auto& kBook, int kDivisor, int kParts>
 struct IQuant {
   using Book = BookReader<kBook>;
-  using Decoded = CentredRun<Book::kZero, kParts>;
+  // Only IQ2's long steps gain enough from the exact bound to have loops of their own.
+  using Decoded = Run<Book::kZero, Book::kZero == 64 ? Book::kLargest : Book::kZero, kParts, false>;
 
   HWY_INLINE static Vector unit_of(ByteRows rows) {
     return hn::Mul(first_f16(rows), hn::Set(Floats(), static_cast<float>(Book::kUnit) / kDivisor));

@@ -133,7 +133,7 @@ struct Gguf<DType::kGgufQ6_K> {
 
 template <>
 struct Gguf<DType::kGgufIQ4_XS> {
-  using Decoded = ByteRun;
+  using Decoded = Iq4Run;
 
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     const Quad head = load_quad(rows, 0);

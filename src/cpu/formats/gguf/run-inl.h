@@ -40,10 +40,15 @@ struct Run {
   static constexpr unsigned kZero = kZeroCode;
   static constexpr int kParts = kPartCount;
   static constexpr bool kHasOffsets = kOffsets;
-  static constexpr bool kIsSigned = kZero == 0 && kLargest == kSignedCodes;
+  static constexpr bool kIsSigned = kZero == 0 && kLargest >= kNegatableCodes;
+  static constexpr bool kIsNegatable = kLargest == kNegatableCodes;
   // Words whose products go into one partial sum.
   static constexpr int kStep =
       std::bit_floor<unsigned>(std::min(8 / kParts, words_in_partial(kLargest)));
+  // Few inputs come near their largest, so sums twice as long nearly always fit: they do if an
+  // input's load is at most `kLongStepLoad`. Both steps give the same integers.
+  static constexpr int kLongStep = kIsSigned ? kStep : std::min(8 / kParts, 2 * kStep);
+  static constexpr int kLongStepLoad = INT16_MAX / kLargest;
 
   PartScales<kParts> scales;
   [[no_unique_address]] std::conditional_t<kOffsets, std::array<Vector, kParts>, NoOffsets>
@@ -56,6 +61,7 @@ using CentredRun = Run<kZero, kZero, kParts, false>;
 template <int kBits, int kParts = 1>
 using OffsetRun = Run<0, (1 << kBits) - 1, kParts, true>;
 using ByteRun = Run<kZeroOfBytes, kSignedCodes, 1, false>;
+using Iq4Run = std::conditional_t<kHasShortPartials, Run<0, kNegatableCodes, 1, false>, ByteRun>;
 
 HWY_INLINE Vector low_f16(WordVector words) {
   return widen_f16(hn::TruncateTo(LanesOf<std::uint16_t>(), words));

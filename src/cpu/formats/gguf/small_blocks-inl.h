@@ -89,7 +89,7 @@ alignas(16) constexpr ByteTable kIq4Codes = centred(math::kIq4Values, kZeroOfByt
 
 template <>
 struct Gguf<DType::kGgufIQ4_NL> {
-  using Decoded = ByteRun;
+  using Decoded = Iq4Run;
 
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     const Quad packed = load_quad(rows, 2);
