@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "tensors.h"
+#include "tests/gguf/blocks.h"
 
 namespace moefuse::bench {
 namespace {
@@ -20,22 +21,32 @@ ggml_context_ptr make_context() {
       ggml_init({256 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
 }
 
-// Quantising every row would take minutes, so a few hundred repeat.
+// Making every row would take minutes, so a few hundred repeat. Any bytes are a valid block, and
+// the i-quants' quantisers take seconds to start.
 void fill_randomly(ggml_tensor* weights, unsigned seed) {
-  constexpr std::int64_t kDistinctRows = 251;
-  const std::int64_t width = weights->ne[0];
-  const std::vector<float> values =
-      random_normal(kDistinctRows * width, 1 / std::sqrt(static_cast<float>(width)), seed);
-  std::vector<std::byte> rows(kDistinctRows * weights->nb[1]);
-  ggml_quantize_chunk(weights->type, values.data(), rows.data(), 0, kDistinctRows, width, nullptr);
-  const std::size_t bytes = ggml_nbytes(weights);
-  for (std::size_t at = 0; at < bytes; at += rows.size()) {
-    std::memcpy(static_cast<std::byte*>(weights->data) + at, rows.data(),
-                std::min(rows.size(), bytes - at));
+  constexpr int kDistinctRows = 251;
+  const int width = static_cast<int>(weights->ne[0]);
+  const Tensor all = llama::view_of(*weights);
+  if (is_gguf(all.dtype)) {
+    return repeat(test::random_blocks(all.dtype, 1, kDistinctRows, width, seed), all);
   }
+  const std::vector<float> values = random_normal(std::int64_t{kDistinctRows} * width,
+                                                  1 / std::sqrt(static_cast<float>(width)), seed);
+  const Tensor rows = Tensor::empty(all.dtype, {kDistinctRows, width});
+  ggml_quantize_chunk(weights->type, values.data(), rows.data, 0, kDistinctRows, width, nullptr);
+  repeat(rows, all);
 }
 
 }  // namespace
+
+void repeat(const Tensor& pattern, const Tensor& all) {
+  const std::int64_t size = pattern.num_bytes();
+  const std::int64_t bytes = all.num_bytes();
+#pragma omp parallel for
+  for (std::int64_t at = 0; at < bytes; at += size) {
+    std::memcpy(static_cast<std::byte*>(all.data) + at, pattern.data, std::min(size, bytes - at));
+  }
+}
 
 std::vector<float> random_normal(std::int64_t count, float deviation, unsigned seed) {
   std::mt19937 generator(seed);

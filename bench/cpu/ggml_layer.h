@@ -57,6 +57,9 @@ class GgmlLayer {
   ggml_tensor* out_ = nullptr;
 };
 
+// Fills a packed tensor with copies of the pattern's bytes.
+void repeat(const Tensor& pattern, const Tensor& all);
+
 std::vector<float> random_normal(std::int64_t count, float deviation, unsigned seed);
 
 }  // namespace moefuse::bench

@@ -1,6 +1,8 @@
 // Times one layer beside ggml, and prints the tables of docs/performance.md.
 #include <cblas.h>
 #include <fmt/core.h>
+#include <ggml-cpu.h>
+#include <hwy/targets.h>
 #include <omp.h>
 
 #include <CLI/CLI.hpp>
@@ -11,10 +13,12 @@
 
 #include "cli/limits.h"
 #include "cli/stopwatch.h"
+#include "core/parts.h"
 #include "cpu/backend.h"
 #include "ggml_layer.h"
 #include "moefuse/layer.h"
 #include "reference/compare.h"
+#include "scaled_layers.h"
 
 namespace moefuse::bench {
 namespace {
@@ -79,8 +83,14 @@ double weight_bytes(const Layer& layer, const Tensor& x) {
   layer.route(x, choice);
   const std::vector<std::int64_t> ids = reference::read_ids(choice.ids).values;
   const std::int64_t used = std::ssize(std::set(ids.begin(), ids.end()));
-  return static_cast<double>(spec.router_weight.num_bytes() +
-                             3 * used * spec.experts.down[0].num_bytes());
+  std::int64_t bytes = spec.router_weight.num_bytes();
+  for (const Projection& projection : stored_projections(spec.experts)) {
+    for (const auto& part :
+         {std::optional(projection.weights), projection.scales, projection.zero_points}) {
+      if (part) bytes += used * (*part)[0].num_bytes();
+    }
+  }
+  return static_cast<double>(bytes);
 }
 
 struct Timing {
@@ -88,7 +98,7 @@ struct Timing {
   double ggml;
   double bytes;
   double bandwidth;
-  // 0 for a batch that is too small for the comparison to mean anything.
+  // 0 where the comparison means nothing: for quantised weights, or a small batch.
   double sgemm;
 };
 
@@ -99,12 +109,14 @@ Timing time_both(GgmlLayer& peer, std::int64_t tokens, int rounds) {
   const Tensor x = peer.x();
   const Tensor out = Tensor::empty(DType::kF32, x.shape);
   std::memcpy(x.data, random_normal(x.num_elements(), 1, 9).data(), x.num_bytes());
+  const bool is_like_sgemm =
+      tokens >= kSmallestGemmBatch && !is_gguf(layer.spec().experts.down.dtype);
   std::vector<double> ours;
   std::vector<double> ggml;
   std::vector<double> bandwidth;
   std::vector<double> sgemm;
   for (int round = 0; round <= rounds; ++round) {
-    sgemm.push_back(tokens >= kSmallestGemmBatch ? sgemm_flops_per_second() : 0);
+    sgemm.push_back(is_like_sgemm ? sgemm_flops_per_second() : 0);
     bandwidth.push_back(read_bytes_per_second());
     ours.push_back(cli::seconds_of([&] { layer(x, out); }));
     read_bytes_per_second();
@@ -128,34 +140,75 @@ ggml_type parse_format(const std::string& name) {
                               name);
 }
 
-void report(const Shape& shape, const std::vector<std::string>& formats,
-            const std::vector<int>& batches, int rounds) {
-  fmt::print(
-      "\n{}: H {}, I {}, E {}, k {}. {} threads of {}, with an FP32 peak of {:.0f} GFLOP/s.\n\n",
-      shape.name, shape.hidden, shape.inner, shape.experts, shape.top_k, omp_get_max_threads(),
-      cpu::instruction_set(), cli::measure_cpu_limits().flops_per_second / 1e9);
-  fmt::print(
-      "| Weights | Tokens | moefuse, ms | ggml, ms | Speed-up | Share of the machine's rate |\n"
-      "|---|---|---|---|---|---|\n");
+std::string share_of_bandwidth(double bytes, double seconds, double bandwidth) {
+  return fmt::format("{:.0f}% of {:.0f} GB/s", 100 * bytes / seconds / bandwidth, bandwidth / 1e9);
+}
+
+void report_beside_ggml(const Shape& shape, const std::vector<std::string>& formats,
+                        const std::vector<int>& batches, int rounds) {
+  std::string head = "| Weights |";
+  std::string rule = "|---|";
+  for (const int tokens : batches) {
+    head += tokens == 1 ? " 1 token | Of bandwidth |" : fmt::format(" {} tokens |", tokens);
+    rule += tokens == 1 ? "---|---|" : "---|";
+  }
+  fmt::print("\nmoefuse's ms / ggml's, and the speed-up:\n\n{}\n{}\n", head, rule);
   for (const std::string& format : formats) {
     GgmlLayer peer(shape, parse_format(format), omp_get_max_threads());
+    fmt::print("| {}{} |", format, peer.is_repacked() ? ", repacked" : "");
     for (const int tokens : batches) {
       // Short calls vary more, and cost less.
       const Timing time = time_both(peer, tokens, rounds * std::clamp(64 / tokens, 1, 10));
-      const double flops =
-          2.0 * tokens * shape.hidden * (3 * shape.top_k * shape.inner + shape.experts);
-      const std::string share =
-          time.sgemm > 0
-              ? fmt::format("{:.0f}% of SGEMM's {:.0f} GFLOP/s",
-                            100 * flops / time.ours / time.sgemm, time.sgemm / 1e9)
-              : fmt::format("{:.0f}% of {:.1f} GB/s", 100 * time.bytes / time.ours / time.bandwidth,
-                            time.bandwidth / 1e9);
-      fmt::print("| {}{} | {} | {:.3g} | {:.4g} | {:.2f}x | {} |\n", format,
-                 peer.is_repacked() ? ", repacked" : "", tokens, time.ours * 1e3, time.ggml * 1e3,
-                 time.ggml / time.ours, share);
-      std::fflush(stdout);
+      fmt::print(" {:.3g} / {:.4g}, {:.2f}x", time.ours * 1e3, time.ggml * 1e3,
+                 time.ggml / time.ours);
+      if (tokens == 1)
+        fmt::print(" | {}", share_of_bandwidth(time.bytes, time.ours, time.bandwidth));
+      if (time.sgemm > 0) {
+        const double flops =
+            2.0 * tokens * shape.hidden * (3 * shape.top_k * shape.inner + shape.experts);
+        fmt::print(" ({:.0f}% of SGEMM's {:.0f} GFLOP/s)", 100 * flops / time.ours / time.sgemm,
+                   time.sgemm / 1e9);
+      }
+      fmt::print(" |");
+    }
+    fmt::print("\n");
+    std::fflush(stdout);
+  }
+}
+
+void report_beside_bf16(const Shape& shape, int rounds) {
+  const auto specs = scaled_layers(shape);
+  const Tensor x = Tensor::empty(DType::kF32, {1, shape.hidden});
+  const Tensor out = Tensor::empty(DType::kF32, x.shape);
+  std::memcpy(x.data, random_normal(x.num_elements(), 1, 9).data(), x.num_bytes());
+  std::vector<Layer> layers;
+  for (const auto& [name, spec] : specs) layers.emplace_back(spec);
+  std::vector<std::vector<double>> seconds(layers.size());
+  std::vector<double> bandwidth;
+  for (int round = 0; round <= 10 * rounds; ++round) {
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      bandwidth.push_back(read_bytes_per_second());
+      seconds[i].push_back(cli::seconds_of([&] { layers[i](x, out); }));
     }
   }
+  fmt::print(
+      "\n| Weights | 1 token, ms | Speed-up over BF16 | Of bandwidth |\n|---|---|---|---|\n");
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const double time = median(seconds[i]);
+    fmt::print("| {} | {:.3g} | {:.2f}x | {} |\n", specs[i].first, time * 1e3,
+               median(seconds[0]) / time,
+               share_of_bandwidth(weight_bytes(layers[i], x), time, median(bandwidth)));
+  }
+}
+
+void report(const Shape& shape, const std::vector<std::string>& formats,
+            const std::vector<int>& batches, int rounds) {
+  fmt::print(
+      "\n{}: H {}, I {}, E {}, k {}. {} threads of {}, with an FP32 peak of {:.0f} GFLOP/s.\n",
+      shape.name, shape.hidden, shape.inner, shape.experts, shape.top_k, omp_get_max_threads(),
+      cpu::instruction_set(), cli::measure_cpu_limits().flops_per_second / 1e9);
+  if (std::ranges::count(batches, 1) > 0) report_beside_bf16(shape, rounds);
+  report_beside_ggml(shape, formats, batches, rounds);
 }
 
 }  // namespace
@@ -165,7 +218,9 @@ int main(int argc, char** argv) {
   using moefuse::bench::kShapes;
   std::vector<std::string> shapes;
   for (const auto& shape : kShapes) shapes.push_back(shape.name);
-  std::vector<std::string> formats = {"bf16", "q8_0", "q4_0", "q4_K", "q5_K", "q6_K", "mxfp4"};
+  std::vector<std::string> formats = {
+      "bf16",   "q8_0",   "q6_K", "q5_K",  "q5_1",    "q5_0", "q4_K",  "q4_1",   "q4_0",   "mxfp4",
+      "iq4_nl", "iq4_xs", "q3_K", "iq3_s", "iq3_xxs", "q2_K", "iq2_s", "iq2_xs", "iq2_xxs"};
   std::vector<int> tokens = {1, 32, 512};
   int rounds = 5;
   CLI::App app("Times one MoE layer beside ggml. OMP_NUM_THREADS sets the threads of both.");
@@ -175,6 +230,8 @@ int main(int argc, char** argv) {
   app.add_option("--tokens", tokens)->check(CLI::PositiveNumber);
   app.add_option("--rounds", rounds)->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
+  // Beside a ggml that was built for AVX2, moefuse keeps to that too.
+  if (ggml_cpu_has_avx2() && !ggml_cpu_has_avx512()) hwy::DisableTargets(HWY_AVX2 - 1);
   ggml_log_set(
       [](ggml_log_level level, const char* text, void*) {
         if (level == GGML_LOG_LEVEL_ERROR) fmt::print(stderr, "{}", text);
