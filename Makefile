@@ -62,7 +62,7 @@ test-emulated: build $(VENV)/.installed-test
 	export LD_LIBRARY_PATH="$(EMULATOR)" MOEFUSE_NVRTC="$(EMULATOR)/libcuda.so.1" \
 	  MOEFUSE_CACHE_DIR="$(EMULATOR)/cache" MOEFUSE_COMMAND="$(CURDIR)/build/moefuse" \
 	  MOEFUSE_REQUIRE_GPU=1 && \
-	build/tests/numerics/numerics_tests --gtest_filter='GpuOptionsTest.*:GpuSplitTest.*' && \
+	build/tests/numerics/numerics_tests --gtest_filter='GpuOptionsTest.*:GpuTilingTest.*' && \
 	build/tests/distributed/distributed_tests --gtest_filter='PeersTest.Layers*' && \
 	$(PYTHON) -m pytest -k cuda tests/cli/test_run_command.py tests/cli/test_layers_with_extras.py
 

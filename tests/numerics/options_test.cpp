@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <random>
+#include <span>
 
 #include "core/format.h"
 #include "numerics/instruction_sets.h"
@@ -30,7 +31,9 @@ constexpr LayerRecipe kRecipe = {.routing = {.num_experts = kExperts, .top_k = 2
 
 Tensor random_bytes(DType dtype, const Dims& shape, unsigned first, unsigned count) {
   std::mt19937 engine(shape[1]);
-  std::vector<double> bytes(Tensor::view(nullptr, dtype, shape).num_elements());
+  // Large tensors repeat them, with a prime period.
+  std::vector<double> bytes(
+      std::min<std::int64_t>(Tensor::view(nullptr, dtype, shape).num_elements(), 1000003));
   for (double& byte : bytes) byte = static_cast<double>(first + engine() % count);
   return make_tensor(dtype, shape, bytes);
 }
@@ -44,7 +47,8 @@ Change quantised(DType format, DType scale_type, int rows, int columns) {
       const Dims blocks = {shape[0], rows == 0 ? 1 : parts * ((shape[1] / parts + rows - 1) / rows),
                            (shape[2] + columns - 1) / columns};
       shape[2] /= values_per_element(format);
-      weights = format == kF8E4M3 ? random_normal(format, shape, parts, 3)
+      // With the seed of the input, each token would be a row of the gate.
+      weights = format == kF8E4M3 ? random_normal(format, shape, 20 + parts, 3)
                                   : random_bytes(format, shape, 0, 256);
       const double size = format != kF8E4M3 && values_per_element(format) == 1 ? 1.0 / 16 : 1;
       scales = scale_type == kF8E8M0
@@ -318,20 +322,61 @@ TEST_P(BothKernelsTest, GiveTheSameBitsWithBf16Activations) {
   }
 }
 
-using GpuSplitTest = BackendTest;
-MOEFUSE_TEST_ON(GpuSplitTest, {gpu_backends().front()});
+// Shapes that the launch rules treat in ways of their own. Each has the bits of the last size at
+// every other.
+struct Tiling {
+  std::string name;
+  LayerRecipe recipe;
+  Change format;
+  const char* multiprocessors;
+  std::vector<std::int64_t> tokens;
+};
 
-// The down tiles are so few that pairs split every tile, and the gate/up tiles outnumber the pairs.
-TEST_P(GpuSplitTest, WideExpertsKeepTheirBits) {
-  constexpr LayerRecipe kWide = {
-      .routing = {.num_experts = 3, .top_k = 2}, .hidden = 256, .inner = 4608};
-  LayerSpec spec = random_layer(kWide, kBF16);
-  quantised(kF4E2M1x2, kF8E8M0, 1, 32)(spec.experts);
+std::vector<Tiling> tilings() {
+  const Change mxfp4 = quantised(kF4E2M1x2, kF8E8M0, 1, 32);
+  const Change fp8 = quantised(kF8E4M3, kF32, 128, 128);
+  const auto shape = [](int experts, int top_k, int hidden, int inner, int shared = 0) {
+    return LayerRecipe{.routing = {.num_experts = experts, .top_k = top_k},
+                       .hidden = hidden,
+                       .inner = inner,
+                       .biases = kF32,
+                       .shared_inner = shared};
+  };
+  return {{"SplitDown", shape(3, 2, 256, 1152), mxfp4, "10", {1, 2, 8, 9}},
+          {"SplitGateUp", shape(3, 2, 1312, 160), mxfp4, "10", {1, 2, 9}},
+          {"QuartersOfNibbles", shape(3, 1, 416, 160), mxfp4, "10", {1, 2, 9}},
+          {"QuartersOfBytes", shape(3, 1, 416, 96, 96), quantised(kI8, kBF16, 1, 32), "10", {1, 9}},
+          {"SplitFp8", shape(3, 1, 1120, 96, 112), fp8, "", {1, 2, 7, 64}},
+          {"RunsOfInt4", shape(6, 2, 1184, 96), quantised(kI4x2, kBF16, 1, 32), "2", {1, 9, 200}},
+          {"RunsOfFp8", shape(6, 2, 1184, 96, 96), fp8, "2", {1, 9, 200, 400}}};
+}
+
+using GpuTilingTest = TableTest<Tiling>;
+MOEFUSE_TEST_TABLE(GpuTilingTest, tilings(), {gpu_backends().front()});
+
+// Its short tiles and many scales keep the memory busy, so a stage that is released early shows.
+Tiling narrow_shard() {
+  return {"NarrowShard",
+          {.routing = {.num_experts = 192, .top_k = 8}, .hidden = 7168, .inner = 256},
+          quantised(kI4x2, kBF16, 1, 32),
+          "",
+          {1, 8, 32, 63, 64}};
+}
+INSTANTIATE_TEST_SUITE_P(Full, GpuTilingTest,
+                         cases<Tiling>({narrow_shard()}, {gpu_backends().front()}),
+                         testing::PrintToStringParamName());
+
+TEST_P(GpuTilingTest, KeepsTheBits) {
+  LayerSpec spec = random_layer(row().recipe, kBF16);
+  row().format(spec.experts);
+  if (spec.shared) row().format(*spec.shared);
+  setenv("MOEFUSE_MULTIPROCESSORS", row().multiprocessors, 1);
   const Layer layer = backend().load(spec);
-  const Tensor x = random_input(9, kWide.hidden, kF32);
+  unsetenv("MOEFUSE_MULTIPROCESSORS");
+  const Tensor x = random_input(row().tokens.back(), row().recipe.hidden, kF32);
   const Tensor out = run(layer, x);
   EXPECT_TRUE(backend().is_accurate(out, spec, x, ids_of(run_router(layer, x).ids)));
-  for (const std::int64_t tokens : {1, 2, 8}) {
+  for (const std::int64_t tokens : std::span(row().tokens).first(row().tokens.size() - 1)) {
     EXPECT_TRUE(same_bits(run(layer, x.slice(0, 0, tokens)), out.slice(0, 0, tokens))) << tokens;
   }
 }

@@ -1,5 +1,7 @@
 #include "cuda/launch/layer_kernel.h"
 
+#include <algorithm>
+
 #include "cuda/launch/configs.h"
 #include "cuda/launch/workspace.h"
 
@@ -14,12 +16,8 @@ constexpr int kOneTileSlotsPerExpert = 104;
 constexpr int kBusySlotsPerExpert = 4;
 // About as much as the memory delivers while the tokens are being routed.
 constexpr int kWarmSteps = 4;
-// If each slot has an expert of its own.
-int tiles_in_smaller_phase(const ExpertsConfig& config, int slots) {
-  const int experts = slots + (config.shared.width > 0 ? 1 : 0);
-  return smaller(slots * gate_up_panels_of(config.routed) + gate_up_panels_of(config.shared),
-                 experts * ceil_div(config.hidden, kPanelRows));
-}
+// With fewer items than this, the blocks would end too far apart.
+constexpr int kFewestItemsPerBlock = 6;
 
 }  // namespace
 
@@ -58,15 +56,51 @@ void LayerKernel::plan_experts(LayerParams& params) const {
     params.tile_tokens = kMaxSwappedTokens;
   }
   if (!is_hopper_) params.tile_tokens = kMaxSwappedTokens;
+  params.down_run = 1;
   if (ranks > 0) return;
-  // Expanding weights takes longer than reading them, so blocks that would be idle share it.
-  params.splits_tiles = config_.experts.may_split_tiles() && slots <= kMaxNarrowTokens &&
-                        2 * tiles_in_smaller_phase(config_.experts, slots) <= multiprocessors_;
-  params.paired |= is_hopper_ && params.splits_tiles;
+  if (slots <= kMaxNarrowTokens) plan_splits(params, slots);
+  plan_runs(params, slots);
   params.warm_steps = !has_many && slots >= kBusySlotsPerExpert * experts ? kWarmSteps : 0;
   // Outputs that do not fit in L2 have been written to memory already.
   params.discards_outputs = params.tokens > self_routed_tokens(config_.routing.top_k) &&
                             std::int64_t{2} * slots * hidden < l2_bytes_;
+}
+
+// Blocks that would be idle share the tiles. It counts as if each slot had an expert of its own.
+void LayerKernel::plan_splits(LayerParams& params, int slots) const {
+  const ExpertsConfig& experts = config_.experts;
+  const int gate_up_tiles =
+      slots * gate_up_panels_of(experts.routed) + gate_up_panels_of(experts.shared);
+  const int down_tiles =
+      (slots + (experts.shared.width > 0 ? 1 : 0)) * ceil_div(experts.hidden, kPanelRows);
+  const auto splits_for = [&](int tiles, int most) {
+    int splits = 0;
+    while (splits < most && (2 * tiles << splits) <= multiprocessors_) ++splits;
+    return splits;
+  };
+  if (experts.may_split_rows()) {
+    // Expanding weights takes longer than reading them.
+    params.gate_up_splits = splits_for(gate_up_tiles, 2);
+    params.down_splits = splits_for(down_tiles, 1);
+  } else if (may_split_halves(experts, config_.routing.top_k) && params.swap_limit > 0) {
+    // One multiprocessor can take in no more than a thirtieth of what the memory delivers.
+    params.gate_up_splits = splits_for(gate_up_tiles, 1);
+  }
+  params.paired |= is_hopper_ && params.gate_up_splits + params.down_splits > 0;
+}
+
+void LayerKernel::plan_runs(LayerParams& params, int slots) const {
+  const ExpertsConfig& experts = config_.experts;
+  const int ids = config_.routing.num_experts;
+  const int panels = ceil_div(experts.hidden, kPanelRows);
+  const int token_tiles = larger(smaller(slots, ids), slots / params.tile_tokens);
+  // With an expert map, only a share of the ids have their experts here.
+  const std::int64_t tiles = std::int64_t{token_tiles} * panels * experts.num_experts / ids;
+  const int longest = static_cast<int>(std::min<std::int64_t>(
+      longest_run(experts), tiles / (kFewestItemsPerBlock * multiprocessors_)));
+  if (longest <= 1 || params.down_splits > 0) return;
+  const int share = params.paired ? ceil_div(panels, 2) : panels;
+  params.down_run = ceil_div(share, ceil_div(share, longest));
 }
 
 void LayerKernel::run(LayerParams& params, Stream stream) const {

@@ -21,6 +21,8 @@ class LayerKernel {
 
  private:
   void plan_experts(LayerParams& params) const;
+  void plan_splits(LayerParams& params, int slots) const;
+  void plan_runs(LayerParams& params, int slots) const;
 
   LogitsPlanner logits_;
   KernelConfig config_;

@@ -130,10 +130,14 @@ std::vector<Definition> memory_instructions() {
          for (const Action& land : std::exchange(self().copies, {})) land();
        }},
       {"cp.async.bulk.tensor.3d.*", load_box},
-      {"st.async.*.u32",
+      {"st.async.*.[uf]32",
        [](Arguments& a) {
-         const auto bytes = std::bit_cast<std::array<char, 4>>(a.word(1));
-         copy_onto_barrier(a.word(0), {bytes.begin(), bytes.end()}, a.word(2));
+         std::vector<char> bytes;
+         for (int i = 1; i + 1 < a.count(); ++i) {
+           const auto word = std::bit_cast<std::array<char, 4>>(a.word(i));
+           bytes.insert(bytes.end(), word.begin(), word.end());
+         }
+         copy_onto_barrier(a.word(0), std::move(bytes), a.word(a.count() - 1));
        }},
       {"ld.global.u8", [](Arguments& a) { a.set(0, *a.pointer<std::uint8_t>(1)); }},
       {"ld.global.u16", [](Arguments& a) { a.set(0, *a.pointer<std::uint16_t>(1)); }},

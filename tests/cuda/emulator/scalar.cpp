@@ -34,6 +34,15 @@ void move_word(Arguments& a) {
   a.set(1, a.bits(2) >> 16);
 }
 
+void look_up_bits(Arguments& a) {
+  Bits result = 0;
+  for (int bit = 0; bit < 32; ++bit) {
+    const auto of = [&](int index) { return a.word(index) >> bit & 1; };
+    result |= (a.bits(4) >> (4 * of(1) + 2 * of(2) + of(3)) & 1) << bit;
+  }
+  a.set(0, result);
+}
+
 void widen_fp8_pair(Arguments& a) {
   const auto half = [&](int shift) {
     return Bits{math::float_to_f16(math::e4m3_to_float(a.word(1) >> shift))};
@@ -58,6 +67,7 @@ std::vector<Definition> scalar_instructions() {
                std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1));
        }},
       {"mov.b32", move_word},
+      {"lop3.b32", look_up_bits},
       {"setp.ne.b32", [](Arguments& a) { a.set(0, a.word(1) != a.word(2)); }},
       {"selp.u32", [](Arguments& a) { a.set(0, a.bits(a.bits(3) != 0 ? 1 : 2)); }},
       {"sqrt.approx.f32", [](Arguments& a) { a.set_real(0, std::sqrt(a.real(1))); }},

@@ -90,6 +90,8 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
 template <typename F, int kTokens, bool kSplit>
 MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> group,
                           const LayerParams& params, Relay& relay) {
+  // Or its places in the relay are worked out once, and spilled in the widest main loops.
+  const uint32_t thread = opaque(thread_index());
 #pragma unroll
   for (int first = 0; first < kTokens; first += kRelayTokens) {
     if (first >= group.tile.tokens) break;
@@ -97,23 +99,25 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
 #pragma unroll
     for (int i = 0; i < kRelayTokens / 2; ++i) {
       const int lower = i / 2 % 2;
-      relay[fragment_column(i / 4, i % 2)][fragment_row(lower)] =
+      relay[fragment_column(i / 4, i % 2, thread)][fragment_row(lower, thread)] =
           group.value(lower, first / 8 + i / 4, i % 2);
     }
     sync_math_warps();  // Its new contents are complete.
 
-    const int token = thread_index() / kLanesPerGroup;
+    const int token = thread / kLanesPerGroup;
     // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
     // registers.
     if (warp_index() * (kWarpSize / kLanesPerGroup) >= kRelayTokens) continue;
-    const float* mine = &relay[token][first_column_in_group(F::kRows)];
+    const float* mine = &relay[token][first_column_in_group(F::kRows, thread % kWarpSize)];
     const auto values =
         Packed<DType::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
     const GroupPlace place = group.place(params, first + token);
     const bool exists = first + token < group.tile.tokens;
     if constexpr (kSplit) {
-      store_bf16_group<F::kRows>(values, place, [&](int lower) {
-        return exists && group.sums.has_rows(group.tile, lower);
+      const int side = group.tile.split_side();
+      const uint32_t warps = exists ? group.tile.warps : 0;
+      store_part_of_group<F::kRows>(values, place, [&](int column) {
+        return column / 8 % 2 == side && (warps >> column / kWarpRows) % 2 != 0;
       });
     } else {
       store_group<F::kRows>(values, place, exists);

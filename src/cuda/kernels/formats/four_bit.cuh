@@ -68,7 +68,7 @@ class Decoder<DType::kI4x2, kScale> : PairScale<kScale> {
   MOEFUSE_INLINE uint32_t pair(const Codes& codes, uint32_t i) const {
     constexpr uint32_t k128 = 0x43004300U;
     constexpr uint32_t kOne = 0x3F803F80U;
-    const uint32_t raised = (codes.words[0] >> 4 * (i % 4) & 0x000F000FU) | k128;
+    const uint32_t raised = mask_and_set(codes.words[0] >> 4 * (i % 4), 0x000F000FU, k128);
     return this->scaled(multiply_add_pairs(raised, kOne, offset_));
   }
 

@@ -31,9 +31,9 @@ MOEFUSE_INLINE GroupPlace place_of(const Rows& rows, RowForm form, int width, in
           rows.scales + row * scale_pitch(width) + group};
 }
 
-// The first of the 16 columns that this lane brings to `store_group`.
-MOEFUSE_INLINE int first_column_in_group(RowForm form) {
-  const int part = lane_index() % kLanesPerGroup;
+// The first of the 16 columns that a lane brings to `store_group`.
+MOEFUSE_INLINE int first_column_in_group(RowForm form, int lane = lane_index()) {
+  const int part = lane % kLanesPerGroup;
   return kValuesPerLane * (form == RowForm::kBf16ForNibbles ? part % 4 * 2 + part / 4 : part);
 }
 
@@ -54,9 +54,10 @@ MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool
   *place.scale = scale.from_fp8;
 }
 
-// `exists(eighth)` is for the lane's first or second eight columns.
-template <RowForm kForm, typename Values, typename Exists>
-MOEFUSE_INLINE void store_bf16_group(const Values& values, GroupPlace place, Exists exists) {
+// Calls `store(eighth, vector, pairs)` for the lanes' first and second eight columns. With packed
+// weights, pair q is from the quad's lane q.
+template <RowForm kForm, typename Values, typename Store>
+MOEFUSE_INLINE void order_bf16_group(const Values& values, Store store) {
   const int part = lane_index() % kLanesPerGroup;
 #pragma unroll
   for (int eighth = 0; eighth < 2; ++eighth) {
@@ -74,7 +75,7 @@ MOEFUSE_INLINE void store_bf16_group(const Values& values, GroupPlace place, Exi
       transpose_in_quad(pairs);
       vector = part / 4 * 8 + 4 * eighth + part % 4;
     }
-    if (exists(eighth)) place.vectors[vector] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    store(eighth, vector, pairs);
   }
 }
 
@@ -85,8 +86,23 @@ MOEFUSE_INLINE void store_group(const Values& values, GroupPlace place, bool exi
   if constexpr (kForm == RowForm::kFp8) {
     store_fp8_group(values, place, exists);
   } else {
-    store_bf16_group<kForm>(values, place, [&](int) { return exists; });
+    order_bf16_group<kForm>(values, [&](int, int vector, const uint32_t(&pairs)[4]) {
+      if (exists) place.vectors[vector] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    });
   }
+}
+
+// The same for a part of a group of packed weights' rows. `has(column)` is asked of each eighth.
+template <RowForm kForm, typename Values, typename Has>
+MOEFUSE_INLINE void store_part_of_group(const Values& values, GroupPlace place, Has has) {
+  const int first_lane = opaque(lane_index() / 4 * 4);
+  order_bf16_group<kForm>(values, [&](int eighth, int vector, const uint32_t(&pairs)[4]) {
+#pragma unroll
+    for (int q = 0; q < 4; ++q) {
+      if (has(first_column_in_group(kForm, first_lane + q) + 8 * eighth))
+        reinterpret_cast<uint32_t*>(place.vectors + vector)[q] = pairs[q];
+    }
+  });
 }
 
 }  // namespace moefuse::cuda

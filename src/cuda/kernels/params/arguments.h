@@ -122,8 +122,12 @@ struct LayerParams {
   int swap_limit;
   // Launched in clusters of two blocks.
   bool paired;
-  // Two blocks take each tile, and each decodes half of its rows. On Hopper they are a pair.
-  bool splits_tiles;
+  // How often the rows of each tile are halved among blocks: twice at most, and for down tiles
+  // once. On Hopper, the first halves go to a pair.
+  uint8_t gate_up_splits;
+  uint8_t down_splits;
+  // The down tiles in one item of the queue.
+  int down_run;
   // Weights with a single reader are loaded as evict-first.
   bool streams_weights;
   // Steps of the first tiles that are fetched into L2 while the tokens are being routed.

@@ -116,7 +116,8 @@ struct ExpertsConfig {
   float output_scale;
   PeersConfig peers;
 
-  constexpr bool may_split_tiles() const {
+  // Each block decodes some rows of both halves.
+  constexpr bool may_split_rows() const {
     return routed.kind.is_packed() && shared.kind.is_packed() && peers.ranks == 0;
   }
 };

@@ -60,6 +60,13 @@ MOEFUSE_INLINE float2 widen_fp8_pair(uint32_t four, int pair) {
   return widen_pair(halves, DType::kF16);
 }
 
+// `(value & mask) | bits`. The compiler makes two instructions of that if both are constants.
+MOEFUSE_INLINE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
 // Pairs of BF16 values. Each rounds once, and keeps subnormals.
 MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t sum;

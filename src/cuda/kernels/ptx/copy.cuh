@@ -56,18 +56,15 @@ struct CachePolicy {
 
 // 16 bytes, or zeros if `source` is not `present`. L2 fetches one line around it, or two.
 template <int kLines>
-MOEFUSE_INLINE void copy_vector_async(uint32_t destination, const void* source, bool present,
-                                      CachePolicy policy) {
+MOEFUSE_INLINE void copy_vector_async(uint32_t destination, const void* source, bool present) {
   const uint32_t bytes = present ? sizeof(uint4) : 0;
   if constexpr (kLines == 1) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
-                     destination),
-                 "l"(source), "r"(bytes), "l"(policy.bits)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                     destination),
-                 "l"(source), "r"(bytes), "l"(policy.bits)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(bytes)
                  : "memory");
   }
 }

@@ -16,11 +16,11 @@ constexpr int kWarpRows = 16;
 constexpr int kProductsInRow = 4;
 
 // Rows count through the block's warps.
-MOEFUSE_INLINE int fragment_row(int lower) {
-  return thread_index() / kWarpSize * kWarpRows + quad_index() + 8 * lower;
+MOEFUSE_INLINE int fragment_row(int lower, uint32_t thread = thread_index()) {
+  return thread / kWarpSize * kWarpRows + thread % kWarpSize / 4 + 8 * lower;
 }
-MOEFUSE_INLINE int fragment_column(int octet, int odd) {
-  return 8 * octet + 2 * lane_in_quad() + odd;
+MOEFUSE_INLINE int fragment_column(int octet, int odd, uint32_t thread = thread_index()) {
+  return 8 * octet + 2 * (thread % 4) + odd;
 }
 
 // One thread's share of D.

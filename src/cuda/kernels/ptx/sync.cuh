@@ -118,6 +118,17 @@ class Barrier {
   uint64_t state_;
 };
 
+// Four values into the cluster's block `rank`, whose twin of `barrier` counts their bytes.
+MOEFUSE_INLINE void store_in_block(uint32_t rank, float* place, const float* values,
+                                   Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in_block(place, rank)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
+      "r"(address_in_block(&barrier, rank))
+      : "memory");
+}
+
 // Carries one integer at a time from the first block of a pair to the second.
 class Mailbox {
  public:

@@ -83,6 +83,7 @@ MOEFUSE_WGMMA(wgmma_bf16, 128, 64, "k16.f32.bf16.bf16", "%64, %65, p, 1, 1, 0, 0
                  : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b)); \
   }
 
+MOEFUSE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
 MOEFUSE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
 MOEFUSE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
 // clang-format on

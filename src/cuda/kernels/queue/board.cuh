@@ -6,17 +6,19 @@
 
 namespace moefuse::cuda {
 
-// The tile being multiplied, and the next one, whose loads have begun.
-constexpr int kTilesInFlight = 2;
+// The tile being multiplied, and those whose loads have begun. The shortest take a stage each,
+// and 99 KB hold only two stages.
+constexpr int kTilesInFlight = kSharedBytes > 99 << 10 ? 4 : 2;
 
 constexpr int kSelfRoutedTokens = self_routed_tokens(kTopK);
 
 MOEFUSE_INLINE bool is_paired(const LayerParams& params) { return kIsHopper && params.paired; }
 MOEFUSE_INLINE int cluster_blocks(const LayerParams& params) { return is_paired(params) ? 2 : 1; }
 
-MOEFUSE_INLINE bool splits_tiles(const LayerParams& params) {
-  constexpr bool kMaySplit = kExperts.may_split_tiles();
-  return kMaySplit && params.splits_tiles;
+MOEFUSE_INLINE int splits_of(const LayerParams& params, Phase phase) {
+  constexpr bool kMaySplitRows = kExperts.may_split_rows();
+  if (phase == Phase::kDown) return kMaySplitRows ? params.down_splits : 0;
+  return kMaySplitRows || kMaySplitHalves ? params.gate_up_splits : 0;
 }
 
 MOEFUSE_INLINE bool is_self_routed(const LayerParams& params) {
@@ -89,7 +91,7 @@ struct Board {
               static_cast<uint32_t>(expert_counts[tile.expert])};
     }
     return {tile.finished_gate_up(params), static_cast<uint32_t>(tile.gate_up_panels())
-                                               << splits_tiles(params)};
+                                               << splits_of(params, Phase::kGateUp)};
   }
 };
 

@@ -23,6 +23,7 @@ MOEFUSE_INLINE void take_items(const WorkCounters& counters, int items, int clai
     // Each is a trip to L2, so they are made side by side. The release covers the item's results.
     if (threadIdx.x == 0) claimed = claim(counters);
     if (threadIdx.x == kWarpSize) add_release(counters.finished, 1);
+    __syncwarp();  // Or ptxas may take the warp for divided, and use no uniform register again.
   }
 }
 

@@ -23,34 +23,43 @@ class Scheduler {
       : params_(params), board_(board) {
     queue_ = {.routed_tiles = number_token_tiles(),
               .shared_tiles = kHasShared ? tiles_for(params.tokens) : 0,
-              .routed_gate_up_panels = share_of(kRoutedGateUpPanels),
-              .shared_gate_up_panels = share_of(kSharedGateUpPanels),
-              .down_panels = share_of(kDownPanels),
+              .routed_gate_up_panels = share_of(kRoutedGateUpPanels, Phase::kGateUp),
+              .shared_gate_up_panels = share_of(kSharedGateUpPanels, Phase::kGateUp),
+              .down_panels = ceil_div(share_of(kDownPanels, Phase::kDown), down_run()),
               .workers = static_cast<int>(gridDim.x) >> is_paired(params)};
     if constexpr (kHasPeers) fetch_items_ = count_fetch_items();
     __syncwarp();
   }
 
   MOEFUSE_INLINE DownTiles run() {
-    for (uint32_t number = 0;; ++number) {
-      const int position = lane_index() == 0 ? next_position(number) : 0;
-      const bool has_tile = post(number, __shfl_sync(kAllLanes, position, 0));
-      if (number > 0) retire(number - 1);
-      if (!has_tile) break;
+    for (uint32_t turn = 0;; ++turn) {
+      const int position = lane_index() == 0 ? next_position(turn) : 0;
+      int tiles = post_item(__shfl_sync(kAllLanes, position, 0));
+      if (tiles == 0) break;
+      while (true) {
+        // The next tile needs a place, and other blocks wait for an earlier gate/up tile.
+        retire_until(max(posted_ + 1 - kTilesInFlight, min(awaited_, posted_ - 1)));
+        if (!kHasRuns || --tiles == 0) break;
+        post_next_panel(tiles == 1);
+      }
     }
+    retire_until(posted_ - 1);
     const int all = (queue_.routed_tiles + queue_.shared_tiles) * kDownPanels;
-    return {down_tiles_, all << splits_tiles(params_)};
+    return {down_tiles_, all << splits_of(params_, Phase::kDown)};
   }
 
  private:
   static constexpr int kListsPerLane = ceil_div(kExperts.num_experts, kWarpSize);
+  static constexpr bool kHasRuns = longest_run(kExperts) > 1;
 
-  MOEFUSE_INLINE int next_position(uint32_t number) const {
-    if (rank_in_cluster() != 0) return board_.claimed_position.receive(number);
+  MOEFUSE_INLINE int down_run() const { return kHasRuns ? params_.down_run : 1; }
+
+  MOEFUSE_INLINE int next_position(uint32_t turn) const {
+    if (rank_in_cluster() != 0) return board_.claimed_position.receive(turn);
     // Claiming late keeps the load even, and starts tiles that share weights at the same time.
-    // The partner has read its mail by then, since it too has asked for the next tile.
-    if (number > 0) board_.tile_wanted.wait(number - 1);
-    const int position = number == 0 ? board_.first_position : claim_position(params_);
+    // The partner has read its mail by then, since it too has asked for the next item.
+    if (turn > 0) board_.tile_wanted.wait(turn - 1);
+    const int position = turn == 0 ? board_.first_position : claim_position(params_);
     if (is_paired(params_)) board_.claimed_position.send(position);
     return position;
   }
@@ -61,11 +70,11 @@ class Scheduler {
                                               : ceil_div(slots, kMaxSwappedTokens);
   }
 
-  // A pair takes the panels of a matrix two at a time, unless it splits each. Lone blocks that
-  // split a panel each have an item.
-  MOEFUSE_INLINE int share_of(int panels) const {
-    if (!kIsHopper && splits_tiles(params_)) return 2 * panels;
-    return is_paired(params_) && !splits_tiles(params_) ? ceil_div(panels, 2) : panels;
+  // A pair takes the panels of a matrix two at a time, unless it splits each. Each pair or lone
+  // block that has a part of a split panel has an item.
+  MOEFUSE_INLINE int share_of(int panels, Phase phase) const {
+    if (const int splits = splits_of(params_, phase)) return panels << (splits - kIsHopper);
+    return is_paired(params_) ? ceil_div(panels, 2) : panels;
   }
 
   MOEFUSE_INLINE int number_token_tiles() const {
@@ -92,7 +101,8 @@ class Scheduler {
     for (int expert = lane_index(); expert < kExperts.num_experts; expert += kWarpSize) {
       rows += board_.expert_counts[expert];
     }
-    const int items = share_of(ceil_div(__reduce_add_sync(kAllLanes, rows), kMathWarps));
+    const int items =
+        share_of(ceil_div(__reduce_add_sync(kAllLanes, rows), kMathWarps), Phase::kFetch);
     return items <= 2 * queue_.workers ? min(items, queue_.workers) : ceil_div(queue_.workers, 5);
   }
 
@@ -106,54 +116,97 @@ class Scheduler {
     return __reduce_add_sync(kAllLanes, experts_before);
   }
 
-  // Returns false at the end of the queue, which is posted too.
-  MOEFUSE_INLINE bool post(uint32_t number, int position) const {
+  MOEFUSE_INLINE Tile& tile_number(uint32_t number) const {
+    return board_.tiles[number % kTilesInFlight];
+  }
+
+  MOEFUSE_INLINE void post() {
+    if (!kIsHopper && lane_index() == 0) tile_number(posted_).number = posted_;
+    board_.tile_posted[static_cast<uint32_t>(posted_++) % kTilesInFlight].arrive_as_warp();
+  }
+
+  // Posts the item's first tile, or the end of the queue. Returns how many tiles the item has.
+  MOEFUSE_INLINE int post_item(int position) {
     const bool fetches = kHasPeers && position < fetch_items_;
     const QueueItem item =
         fetches ? QueueItem{Phase::kFetch} : item_at(queue_, position - fetch_items_);
-    Tile& tile = board_.tiles[number % kTilesInFlight];
+    Tile& tile = tile_number(posted_);
     if (lane_index() == 0) tile.phase = item.phase;
+    int tiles = fetches;
     if (fetches) {
       tile.panel = position * cluster_blocks(params_) + rank_in_cluster();
       tile.tokens = fetch_items_ * cluster_blocks(params_);
     } else if (item.phase != Phase::kEnd) {
-      describe(item, number == 0, tile);
-      if (number == 0 && item.phase == Phase::kDown && lane_index() == 0) give_way(tile);
+      tiles = describe(item, tile);
+      if (posted_ == 0 && item.phase == Phase::kDown && lane_index() == 0) give_way(tile);
     }
-    board_.tile_posted[number % kTilesInFlight].arrive_as_warp();
-    return item.phase != Phase::kEnd;
+    if (item.phase == Phase::kGateUp && lane_index() == 0) tile.gate_up_number = gate_up_tiles_++;
+    post();
+    if (item.phase != Phase::kDown) awaited_ = posted_;
+    return tiles;
   }
 
-  MOEFUSE_INLINE void describe(QueueItem item, bool is_first, Tile& tile) const {
+  // A run's later tiles have the same slots, and so cost no trip to L2. No run is split.
+  MOEFUSE_INLINE void post_next_panel(bool is_last) {
+    const Tile& last = tile_number(posted_ - 1);
+    Tile& tile = tile_number(posted_);
+    for (int word = lane_index(); word < sizeof(Tile) / sizeof(uint32_t); word += kWarpSize)
+      reinterpret_cast<uint32_t*>(&tile)[word] = reinterpret_cast<const uint32_t*>(&last)[word];
+    __syncwarp();
+    if (lane_index() == 0) {
+      tile.panel += cluster_blocks(params_);
+      if (tile.panel >= kDownPanels) tile.tokens = 0;
+      tile.input_is_ready = true;
+      tile.ends_item = is_last;
+    }
+    post();
+  }
+
+  // This block's part of an item, and the length of its run.
+  struct Share : PairShare {
+    int split_side;
+    int warps;
+    int run;
+  };
+
+  // The item's `panel` counts runs, pairs of panels, or the parts of split ones.
+  MOEFUSE_INLINE Share own_share(TilePlace item, Phase phase, int tiles, int panels) const {
+    const int splits = splits_of(params_, phase);
+    const int most = phase == Phase::kDown ? down_run() : 1;
+    item.panel *= most;
+    const int run = min(most, share_of(panels, phase) - item.panel);
+    PairShare share = {item, splits > 0 && kIsHopper && kExperts.may_split_rows()};
+    if (is_paired(params_) && splits == 0) share = share_of_pair(item, tiles, rank_in_cluster());
+    const int split_side = share.place.panel % 2;
+    if (!kIsHopper && splits > 0) share.place.panel /= 2;
+    const int warps = splits < 2 ? 0xFF : 0xF << share.place.panel % 2 * 4;
+    if (splits == 2) share.place.panel /= 2;
+    return {share, split_side, warps, run};
+  }
+
+  // Returns how many tiles the item has.
+  MOEFUSE_INLINE int describe(QueueItem item, Tile& tile) const {
     const bool is_shared = kHasShared && item.bank == kSharedBank;
+    const bool is_down = item.phase == Phase::kDown;
     const int gate_up_panels = is_shared ? kSharedGateUpPanels : kRoutedGateUpPanels;
-    const int panels = item.phase == Phase::kDown ? kDownPanels : gate_up_panels;
-    const uint32_t items_per_tile = share_of(panels);
+    const int panels = is_down ? kDownPanels : gate_up_panels;
+    const uint32_t items_per_tile = is_down ? queue_.down_panels : share_of(panels, item.phase);
     const int expert = is_shared ? 0 : expert_of(item.index / items_per_tile);
     const int count = is_shared ? params_.tokens : board_.expert_counts[expert];
     const int tiles = tiles_for(count);
     const int first_tile = is_shared ? 0 : board_.tiles_through[expert] - tiles;
-    PairShare share = {
-        place_in_expert(item.index - first_tile * items_per_tile, tiles, items_per_tile),
-        splits_tiles(params_)};
-    if (is_paired(params_) && !share.shares_weights)
-      share = share_of_pair(share.place, tiles, rank_in_cluster());
-    const int split_side = share.place.panel % 2;
-    if (!kIsHopper && splits_tiles(params_))
-      share = {{share.place.token_tile, share.place.panel / 2}, false};
+    const TilePlace place =
+        place_in_expert(item.index - first_tile * items_per_tile, tiles, items_per_tile);
+    const Share share = own_share(place, item.phase, tiles, panels);
     const int first = share.place.token_tile * params_.tile_tokens;
     const int tokens = share.place.panel < panels ? min(count - first, params_.tile_tokens) : 0;
 
-    if (is_shared) {
-      for (int i = lane_index(); i < tokens; i += kWarpSize) tile.slots[i] = first + i;
-    } else if (is_self_routed(params_)) {
-      find_slots(expert, first, tokens, tile);
-    } else {
-      copy_slots(expert, first, tokens, tile);
-    }
-    __syncwarp();
-    name_input_rows(item.phase == Phase::kDown || is_shared, tokens, tile);
-    if (lane_index() != 0) return;
+    list_slots(is_shared, expert, first, tokens, tile);
+    name_input_rows(is_down || is_shared, tokens, tile);
+    if (lane_index() != 0) return share.run;
+    tile.is_split = splits_of(params_, item.phase) > 0;
+    tile.warps = share.warps;
+    tile.ends_item = share.run == 1;
     tile.in_shared_bank = is_shared;
     tile.shares_weights = share.shares_weights;
     tile.streams_weights = params_.streams_weights && tiles <= cluster_blocks(params_);
@@ -162,7 +215,7 @@ class Scheduler {
     const bool is_first_expert = kHasShared ? is_shared : first_tile == 0;
     tile.trails =
         !kHasPeers && item.phase == Phase::kGateUp && !is_first_expert && staggers_experts(queue_);
-    if constexpr (!kIsHopper) tile.own_split_side = split_side;
+    if constexpr (!kIsHopper) tile.own_split_side = share.split_side;
     tile.expert = expert;
     tile.token_tile = first_tile + share.place.token_tile;
     tile.panel = share.place.panel;
@@ -171,7 +224,8 @@ class Scheduler {
     // so would looking for a block's first tile, whose input is seldom ready.
     const auto [counter, needed] = board_.input_progress(params_, tile);
     tile.input_is_ready = (item.phase == Phase::kGateUp && (!kHasPeers || is_shared)) ||
-                          (!is_first && load_acquire(counter) >= needed);
+                          (posted_ > 0 && load_acquire(counter) >= needed);
+    return share.run;
   }
 
   // A block that starts with a down tile cannot use its weights until the gate/up tiles are done,
@@ -184,6 +238,18 @@ class Scheduler {
       return load_acquire(params_.workspace.queue_head) >= claims ||
              load_acquire(input.counter) >= input.count;
     });
+  }
+
+  MOEFUSE_INLINE void list_slots(bool is_shared, int expert, int first, int tokens,
+                                 Tile& tile) const {
+    if (is_shared) {
+      for (int i = lane_index(); i < tokens; i += kWarpSize) tile.slots[i] = first + i;
+    } else if (is_self_routed(params_)) {
+      find_slots(expert, first, tokens, tile);
+    } else {
+      copy_slots(expert, first, tokens, tile);
+    }
+    __syncwarp();
   }
 
   static MOEFUSE_INLINE void name_input_rows(bool rows_are_slots, int tokens, Tile& tile) {
@@ -224,24 +290,33 @@ class Scheduler {
     }
   }
 
-  // The release takes a trip to L2, which this warp makes so that the math warps need not.
-  MOEFUSE_INLINE void retire(uint32_t number) {
-    board_.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
-    const Tile& tile = board_.tiles[number % kTilesInFlight];
-    if (tile.is_down()) {
-      down_tiles_ += tile.tokens > 0;
-    } else if (tile.phase == Phase::kGateUp && tile.tokens > 0 && lane_index() == 0) {
-      // Releases the tile's intermediate to the down tiles of its tokens.
-      add_release(tile.finished_gate_up(params_), 1);
+  // Waits for the tiles before `end`, whose places are then free. The release takes a trip to L2,
+  // which this warp makes so that the math warps need not.
+  MOEFUSE_INLINE void retire_until(int end) {
+    for (; retired_ < end; ++retired_) {
+      const uint32_t number = retired_;
+      board_.tile_stored[number % kTilesInFlight].wait(number / kTilesInFlight);
+      const Tile& tile = tile_number(number);
+      if (tile.is_down()) {
+        down_tiles_ += tile.tokens > 0;
+      } else if (tile.phase == Phase::kGateUp && tile.tokens > 0 && lane_index() == 0) {
+        // Releases the tile's intermediate to the down tiles of its tokens.
+        add_release(tile.finished_gate_up(params_), 1);
+      }
+      __syncwarp();
     }
-    __syncwarp();
   }
 
   const LayerParams& params_;
   Board& board_;
   QueueShape queue_;
   int fetch_items_ = 0;
+  int gate_up_tiles_ = 0;
   int down_tiles_ = 0;
+  // Counts of the block's tiles. Other blocks may be waiting for the last of the awaited ones.
+  int posted_ = 0;
+  int awaited_ = 0;
+  int retired_ = 0;
 };
 
 // The block has no more use for the counters. The last to say so zeroes them for the next call.

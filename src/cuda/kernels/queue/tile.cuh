@@ -15,6 +15,7 @@ constexpr int kDownPanels = ceil_div(kHidden, kPanelRows);
 
 constexpr int kRoutedGateUpPanels = gate_up_panels_of(kExperts.routed);
 constexpr int kSharedGateUpPanels = gate_up_panels_of(kExperts.shared);
+constexpr bool kMaySplitHalves = may_split_halves(kExperts, kTopK);
 
 // Without `setmaxnreg`, a math warp has registers for half as many sums.
 constexpr int kMostTokens = kIsHopper ? kTileTokens : kMaxSwappedTokens;
@@ -34,7 +35,17 @@ struct Tile {
   bool trails;
   // The scheduler saw that its rows were in memory.
   bool input_is_ready;
+  // Another block has half of its rows.
+  bool is_split;
   uint8_t own_split_side;
+  // A bit for each math warp whose rows this block has. In a quarter of a tile there are four.
+  uint8_t warps;
+  // It is the last of its item, so the block claims another as it ends.
+  bool ends_item;
+  // Counts the block's gate/up tiles, for the barriers of split FP8 tiles.
+  uint8_t gate_up_number;
+  // Counts all its tiles.
+  uint32_t number;
   int expert;
   // Numbered through the bank.
   int token_tile;
@@ -50,6 +61,7 @@ struct Tile {
   MOEFUSE_INLINE bool is_down() const { return phase == Phase::kDown; }
   // Of a split tile: whether this block has each warp's upper rows (0) or its lower ones (1).
   MOEFUSE_INLINE int split_side() const { return kIsHopper ? rank_in_cluster() : own_split_side; }
+  MOEFUSE_INLINE bool has_warp(int warp) const { return (warps >> warp) % 2 != 0; }
   MOEFUSE_INLINE int bank() const { return is_shared() ? kSharedBank : kRoutedBank; }
   MOEFUSE_INLINE int expert_width() const {
     return is_shared() ? kExperts.shared.width : kExperts.routed.width;
@@ -76,6 +88,7 @@ struct BankFormat {
   // The tensor cores take FP8 as it is. All else is expanded to BF16 in registers.
   static constexpr bool kIsNative = kRows == RowForm::kFp8;
   static constexpr bool kIsPacked = kKind.is_packed();
+  static constexpr bool kHasOneHalf = false;
 
   // One step's share of a weight row, of a half, and of the depth.
   static constexpr int kStepBytes = step_bytes(kRows);
@@ -146,11 +159,20 @@ struct BankFormat {
   }
 };
 
+// A block's share of a split FP8 tile: the half that has its rank, with two steps in each stage.
+struct OneHalf : BankFormat<kRoutedBank> {
+  static constexpr bool kHasOneHalf = true;
+  static MOEFUSE_INLINE int steps_per_stage(const Tile& /*tile*/) { return 2; }
+};
+
 // Calls `visit` with the tile's `BankFormat`. Banks of one kind share one copy of the code.
 template <typename Visit>
 MOEFUSE_INLINE void with_format(const Tile& tile, Visit visit) {
   if constexpr (kExperts.shared.kind != kExperts.routed.kind) {
     if (uniform(tile.is_shared())) return visit(BankFormat<kSharedBank>());
+  }
+  if constexpr (kMaySplitHalves) {
+    if (uniform(tile.is_split)) return visit(OneHalf());
   }
   visit(BankFormat<kRoutedBank>());
 }

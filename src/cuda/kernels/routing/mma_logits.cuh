@@ -139,9 +139,11 @@ class MmaLogits {
 
   template <typename Visit>
   MOEFUSE_INLINE void for_my_logits(Visit visit) const {
+    // Or what follows from it is kept through the large tiles, which have no register to spare.
+    const int thread = opaque(threadIdx.x);
 #pragma unroll
     for (int i = 0; i < kLogitsPerThread; ++i) {
-      const int index = i * kLayerThreads + threadIdx.x;
+      const int index = i * kLayerThreads + thread;
       const int token = index / kTileExperts;
       const int expert = index % kTileExperts;
       if (token < min(kTokens, params_.tokens - first_token_) &&

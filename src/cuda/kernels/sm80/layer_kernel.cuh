@@ -22,11 +22,15 @@ template <typename F, int kOctets, bool kSplit = false>
 MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state,
                                     StageReader& reader, const Tile& tile) {
   constexpr int kTokens = larger(8 * kOctets, kMaxNarrowTokens);
+  // Or what the shapes read of the tile is read once, ahead of them all, and spilled.
+  asm volatile("" ::: "memory");
   WeightRowSums<kTokens, kSplit> sums = {};
   const auto operands = operands_for<F, kTokens, kSplit>(params, tile);
   const int steps = uniform(F::steps(tile));
   const int per_stage = kTokens == kMaxNarrowTokens ? uniform(F::steps_per_stage(tile)) : 1;
-  if (kOctets == 2 && F::kIsPacked && uniform(tile.tokens) <= 8) {
+  if (kSplit && !tile.has_warp(warp_index())) {
+    skip_stages(reader, steps, per_stage);
+  } else if (kOctets == 2 && F::kIsPacked && uniform(tile.tokens) <= 8) {
     multiply_on_mma<F, 1>(sums, operands, reader, steps, per_stage);
   } else {
     multiply_on_mma<F, kOctets>(sums, operands, reader, steps, per_stage);
@@ -39,8 +43,8 @@ MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state
 template <typename F>
 MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, StageReader& reader,
                                  const Tile& tile) {
-  if constexpr (kExperts.may_split_tiles()) {
-    if (params.splits_tiles) return compute_tile_as<F, 2, true>(params, state, reader, tile);
+  if constexpr (kExperts.may_split_rows()) {
+    if (tile.is_split) return compute_tile_as<F, 2, true>(params, state, reader, tile);
   }
   const int tokens = uniform(tile.tokens);
   if (tokens <= 16) return compute_tile_as<F, 2>(params, state, reader, tile);

@@ -9,8 +9,7 @@ namespace moefuse::cuda {
 // The next tile is claimed this many stages before the last load, which hides the claim's latency.
 constexpr int kClaimAhead = 2;
 
-// One half of a tile. What lies past the matrix's depth is zeros. Rows past its end repeat the
-// last, and reach no result.
+// One half of a tile. What lies outside the matrix is zeros.
 template <typename F>
 class HalfCopier {
  public:
@@ -19,8 +18,7 @@ class HalfCopier {
         depth_(tile.depth()),
         rows_(tile.weight_rows()),
         first_row_(F::first_row(tile, half)),
-        row_stride_(F::matrix(params, tile, half).bytes.row_stride),
-        policy_(F::streams(tile) ? CachePolicy::streaming() : CachePolicy::normal()) {
+        row_stride_(F::matrix(params, tile, half).bytes.row_stride) {
     const StridedBytes& bytes = F::matrix(params, tile, half).bytes;
     matrix_ = bytes.data + tile.expert * bytes.expert_stride;
     // Alternating gate and up rows are loaded as they lie, and parted in registers.
@@ -30,7 +28,7 @@ class HalfCopier {
     }
   }
 
-  // `kSteps` steps of every row, or with `kSplit` of every other eight from `first` on.
+  // `kSteps` steps of every row. With `kSplit`, of every other eight in 64 rows from `first` on.
   template <int kSteps, bool kSplit = false>
   MOEFUSE_INLINE void copy_rows(Stage& stage, int step, int first = 0) const {
     constexpr int kStepVectors = F::kStepBytes / sizeof(uint4);
@@ -38,17 +36,27 @@ class HalfCopier {
     constexpr int kRowsAtOnce = kWarpSize / kLanesInRow;
     const int vector = lane_index() % kLanesInRow;
     const int byte = step * F::kStepBytes + vector * sizeof(uint4);
-    const bool present = byte < depth_ * F::kStepBytes / F::kStepDepth;
-    const char* const column = matrix_ + (present ? byte : 0);
     first += lane_index() / kLanesInRow;
-#pragma unroll 8
-    for (int i = 0; i < (kSplit ? kHalfRows / 2 : kHalfRows); i += kRowsAtOnce) {
-      const int row = first + (kSplit ? i / 8 * kWarpRows + i % 8 : i);
-      const uint4* const place = F::kIsPacked ? stage.weights[vector / kStepVectors].vectors[0] +
-                                                    (half_ * kHalfRows + row) * kStepVectors +
-                                                    vector % kStepVectors
-                                              : &stage.weights[half_].vector(row, vector);
-      copy(place, column + min(first_row_ + row, rows_ - 1) * row_stride_, present);
+    const int rows = byte < depth_ * F::kStepBytes / F::kStepDepth ? rows_ - first_row_ - first : 0;
+    const char* source = matrix_ + (first_row_ + first) * row_stride_ + byte;
+    const auto place = [&](int row) {
+      if constexpr (!F::kIsPacked) return shared_address(&stage.weights[half_].vector(row, vector));
+      const int part = vector / kStepVectors;
+      return shared_address(stage.weights[part].vectors[0] + vector % kStepVectors +
+                            (half_ * kHalfRows + row) * kStepVectors);
+    };
+    // The swizzle repeats after eight rows, so every other place is one of these plus a constant.
+    const uint32_t places[2] = {place(first), place(first + 4)};
+#pragma unroll
+    for (int eight = 0; eight < (kSplit ? kHalfRows / 2 : kHalfRows);
+         eight += kSplit ? kWarpRows : 8) {
+#pragma unroll
+      for (int row = 0; row < 8; row += kRowsAtOnce) {
+        copy(places[row / 4] + eight * F::kStepBytes, source, eight + row < rows);
+        source += (kSplit && row + kRowsAtOnce == 8 ? 8 + kRowsAtOnce : kRowsAtOnce) * row_stride_;
+        // Or the compiler multiplies anew for each row, and this warp sets the kernel's pace.
+        asm volatile("" : "+l"(source));
+      }
     }
   }
 
@@ -62,16 +70,15 @@ class HalfCopier {
           first_row_ + row / kColumnBoxSide * kColumnBoxSide + vector * kVectorValues;
       const int depth = step * kColumnBoxSide + row % kColumnBoxSide;
       const bool present = column < rows_ && depth < depth_;
-      copy(&stage.weights[half_].vector(row, vector),
+      copy(shared_address(&stage.weights[half_].vector(row, vector)),
            matrix_ + (present ? depth * row_stride_ + column * sizeof(uint16_t) : 0), present);
     }
   }
 
  private:
   // Short rows of 4-bit weights seldom end on a line, and the excess would be read twice.
-  MOEFUSE_INLINE void copy(const uint4* place, const char* source, bool present) const {
-    copy_vector_async<F::kRows == RowForm::kBf16ForNibbles ? 1 : 2>(shared_address(place), source,
-                                                                    present, policy_);
+  static MOEFUSE_INLINE void copy(uint32_t place, const char* source, bool present) {
+    copy_vector_async<F::kRows == RowForm::kBf16ForNibbles ? 1 : 2>(place, source, present);
   }
 
   int half_;
@@ -79,7 +86,6 @@ class HalfCopier {
   int rows_;
   int first_row_;
   int64_t row_stride_;
-  CachePolicy policy_;
   const char* matrix_;
 };
 
@@ -89,7 +95,7 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
   const HalfCopier<F> halves[kHalves] = {{params, tile, 0}, {params, tile, 1}};
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
-  const int claiming_step = max((steps - 1) / per_stage - kClaimAhead, 0) * per_stage;
+  const int claiming_step = claiming_step_of<F>(tile, kClaimAhead);
 
 #pragma unroll 1
   for (int step = 0; step < steps; step += per_stage, cursor.advance()) {
@@ -100,8 +106,13 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
     for (const HalfCopier<F>& half : halves) {
       if constexpr (F::kIsPacked) {
         // A split tile has so few tokens that its stages are doubled.
-        if (splits_tiles(params)) {
-          half.template copy_rows<2, true>(stage, step, 8 * tile.split_side());
+        if (kExperts.may_split_rows() && tile.is_split) {
+#pragma unroll 1
+          for (int warp = 0; warp < kMathWarps; warp += kMathWarps / 2) {
+            if (tile.has_warp(warp))
+              half.template copy_rows<2, true>(stage, step,
+                                               warp * kWarpRows + 8 * tile.split_side());
+          }
         } else if (per_stage > 1) {
           half.template copy_rows<2>(stage, step);
         } else {

@@ -5,6 +5,7 @@
 #include "cuda/kernels/sm90/logits.cuh"
 #include "cuda/kernels/sm90/multiply_bf16.cuh"
 #include "cuda/kernels/sm90/multiply_fp8.cuh"
+#include "cuda/kernels/sm90/split_fp8.cuh"
 #include "cuda/kernels/sm90/weights.cuh"
 #include "cuda/kernels/tiles/gather.cuh"
 #include "cuda/kernels/tiles/phases.cuh"
@@ -22,6 +23,7 @@ struct BlockState {
   alignas(16) Relay relay;
   Board board;
   LogitsBarriers logits;
+  Handover handover;
 };
 static_assert(sizeof(BlockState) <= kSharedBytes);
 
@@ -43,8 +45,8 @@ MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state
 template <typename F>
 MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, StageReader& reader,
                                  const Tile& tile) {
-  if constexpr (kExperts.may_split_tiles()) {
-    if (params.splits_tiles) {
+  if constexpr (kExperts.may_split_rows()) {
+    if (uniform(tile.is_split)) {
       return compute_tile_as<F, WeightRowSums<kMaxNarrowTokens, true>>(params, state, reader, tile);
     }
   }
@@ -53,11 +55,14 @@ MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, S
     if (tokens > params.swap_limit) {
       return compute_tile_as<F, TokenRowSums>(params, state, reader, tile);
     }
+  } else if (tokens > kMaxSwappedTokens) {
+    return compute_tile_as<F, WeightRowSums<kTileTokens>>(params, state, reader, tile);
+  }
+  // With 16-bit weights, the memory sets the pace up to 64 tokens.
+  if constexpr (F::kIsNative || F::kIsPacked) {
     if (tokens > kMaxNarrowTokens && tokens <= 32) {
       return compute_tile_as<F, WeightRowSums<32>>(params, state, reader, tile);
     }
-  } else if (tokens > kMaxSwappedTokens) {
-    return compute_tile_as<F, WeightRowSums<kTileTokens>>(params, state, reader, tile);
   }
   if (tokens > kMaxNarrowTokens) {
     return compute_tile_as<F, WeightRowSums<kMaxSwappedTokens>>(params, state, reader, tile);
@@ -65,9 +70,23 @@ MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, S
   compute_tile_as<F, WeightRowSums<kMaxNarrowTokens>>(params, state, reader, tile);
 }
 
+template <typename F>
+MOEFUSE_INLINE void compute_half(const LayerParams& params, BlockState& state, StageReader& reader,
+                                 const Tile& tile) {
+  WeightRowSums<kMaxNarrowTokens> sums = {};
+  if (rank_in_cluster() == 0) state.handover.invite();
+  multiply_half(sums.halves[0], reader, uniform(F::steps(tile)));
+  reader.end_tile();
+  if (rank_in_cluster() != 0)
+    return state.handover.send(sums.halves[0], state.relay, tile.gate_up_number);
+  sums.halves[1] = state.handover.receive(state.relay, tile.gate_up_number);
+  finish_tile<F>(sums, params, state.board, state.relay, tile);
+}
+
 MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
   if (threadIdx.x == 0) {
     state.logits.init(params);
+    state.handover.init();
     // The lane that asks for the boxes, and those that bring a scale for each half.
     state.ring.init_barriers(params, 1 + kHalves);
     state.board.init_barriers(params);
@@ -100,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(kLayerThreads, 1)
   route(
       params, state.board,
       [&](int tile) { compute_logits(params, state.ring.stages, state.logits, tile, earlier++); },
-      [&] { prefetch_first_experts(params, state.board); });
+      [&] { prefetch_first_experts(params); });
 
   // No thread may return before this branch, or ptxas holds every role to the same 168 registers.
   const int warp = warp_index();
@@ -108,7 +127,11 @@ extern "C" __global__ void __launch_bounds__(kLayerThreads, 1)
     grow_registers_to<kMathRegisters>();
     StageReader reader(params, state.ring);
     compute_and_combine(params, state.board, [&]<typename F>(F, const Tile& tile) {
-      compute_tile<F>(params, state, reader, tile);
+      if constexpr (F::kHasOneHalf) {
+        compute_half<F>(params, state, reader, tile);
+      } else {
+        compute_tile<F>(params, state, reader, tile);
+      }
     });
   } else {
     shrink_registers_to<kFeederRegisters>();

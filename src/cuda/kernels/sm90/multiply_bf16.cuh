@@ -55,13 +55,9 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
   constexpr bool kRagged =
       (kHidden | kExperts.routed.width | kExperts.shared.width) % kHalfRows != 0;
   const int per_stage = uniform(F::steps_per_stage(tile));
-  if (kRagged && uniform(F::first_row(tile, 0) + warpgroup_row() >= tile.weight_rows())) {
-    // The warpgroup's rows all lie past the end, so it leaves the schedulers to the other.
-    for (; steps > 0; steps -= per_stage, stage.advance()) {
-      stage.wait_without_wgmma();
-      stage.release();
-    }
-    return;
+  if ((kRagged && uniform(F::first_row(tile, 0) + warpgroup_row() >= tile.weight_rows())) ||
+      (kSplit && !uniform(tile.has_warp(warp_index())))) {
+    return skip_stages(stage, steps, per_stage);
   }
   const auto operands = operands_for<F, kTokens, kSplit>(params, tile);
   if constexpr (kTokens > kMaxNarrowTokens) {

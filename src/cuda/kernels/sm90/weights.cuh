@@ -19,7 +19,7 @@ class HalfLoader {
   MOEFUSE_INLINE HalfLoader(const LayerParams& params, const Tile& tile, int half)
       : map_(F::matrix(params, tile, half).map),
         is_transposed_(F::layout(tile) != WeightLayout::kRows),
-        offset_(half * F::kHalfBytes),
+        offset_(F::kHasOneHalf ? 0 : half * F::kHalfBytes),
         expert_(tile.expert),
         // Alternating gate and up rows are loaded as they lie, and parted in registers.
         first_row_(F::layout(tile) == WeightLayout::kPairedColumns
@@ -45,7 +45,7 @@ class HalfLoader {
   int first_row_;
 };
 
-// Lanes 0 and 1 each bring a half's scale for every step of an FP8 tile.
+// Lanes 0 and 1 each bring one of the two weight scales in a stage of an FP8 tile.
 template <typename F>
 class StepScales {
  public:
@@ -76,13 +76,14 @@ template <typename F>
 MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& ring, const Tile& tile,
                               int lane, Cursor& cursor) {
   const bool shares = tile.shares_weights;
-  const HalfLoader<F> first(params, tile, shares ? rank_in_cluster() : 0);
+  const bool loads_one = shares || F::kHasOneHalf;
+  const HalfLoader<F> first(params, tile, loads_one ? rank_in_cluster() : 0);
   const HalfLoader<F> second(params, tile, 1);
-  const StepScales<F> scales(params, tile, lane % kHalves);
+  const StepScales<F> scales(params, tile, F::kHasOneHalf ? rank_in_cluster() : lane % kHalves);
   const CachePolicy policy = F::streams(tile) ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
-  const int claiming_step = max((steps - 1) / per_stage - kClaimAhead, 0) * per_stage;
+  const int claiming_step = claiming_step_of<F>(tile, kClaimAhead);
   // Packed weights are held back by their decoding already.
   const int trailing_steps = !F::kIsPacked && tile.trails ? steps - steps / 4 : 0;
 
@@ -93,7 +94,7 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
     Barrier& full = ring.full[cursor.stage()];
     if (is_elected_lane()) {
       const int count = steps_in_stage<F>(steps - step, per_stage);
-      full.arrive_expecting(count * kHalves * F::kHalfBytes);
+      full.arrive_expecting(count * (F::kHasOneHalf ? 1 : kHalves) * F::kHalfBytes);
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
         const uint32_t halves = shared_address(&ring.stages[cursor.stage()].weights[i]);
@@ -102,21 +103,21 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
           load_box(halves + offset, map, origin, full, policy);
         };
         first.for_each_box(step + i, load);
-        if (!shares) second.for_each_box(step + i, load);
+        if (!loads_one) second.for_each_box(step + i, load);
       }
       if (step == claiming_step) board.tile_wanted.arrive_in_block(0);
     }
     if (F::kIsPacked && step == 0) prefetch_scales<F>(params, tile);
     __syncwarp();  // No lane reads the tile after the arrivals that let it be reused.
-    if (lane < kHalves) scales.load(step, ring.weight_scales[cursor.stage()][lane], full);
+    const int scaled_step = F::kHasOneHalf ? min(step + lane, steps - 1) : step;
+    if (lane < kHalves) scales.load(scaled_step, ring.weight_scales[cursor.stage()][lane], full);
   }
 }
 
-// Steps of a routed gate/up tile, into L2. For one thread, before the block's first tile is loaded.
-MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, Board& board, int expert, int first,
-                                   int count) {
+// Steps of a routed gate/up tile, into L2. For one thread.
+MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, int expert, int first, int count) {
   if (!has_weights(expert)) return;
-  Tile& guess = board.tiles[1];
+  Tile guess;
   guess.phase = Phase::kGateUp;
   guess.in_shared_bank = false;
   guess.expert = expert;
@@ -132,9 +133,9 @@ MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, Board& board, int 
 
 // Keeps the memory busy while many tokens are being routed. The guess is that every expert has one
 // token tile, so that the queue starts with the first experts' gate/up panels.
-MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, Board& board) {
+MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params) {
   if (params.warm_steps == 0 || threadIdx.x != kWeightWarp * kWarpSize) return;
-  prefetch_steps(params, board, blockIdx.x / kRoutedGateUpPanels, 0, params.warm_steps);
+  prefetch_steps(params, blockIdx.x / kRoutedGateUpPanels, 0, params.warm_steps);
 }
 
 // With few tokens, starts the memory while the scheduler works out the first tile. Any block may
@@ -142,7 +143,7 @@ MOEFUSE_INLINE void prefetch_first_experts(const LayerParams& params, Board& boa
 MOEFUSE_INLINE void prefetch_chosen_experts(const LayerParams& params, Board& board) {
   const int slots = params.tokens * kTopK;
   const int index = blockIdx.x / kRoutedGateUpPanels;
-  if (slots > 0) prefetch_steps(params, board, board.ids[index % slots], index / slots, 1);
+  if (slots > 0) prefetch_steps(params, board.ids[index % slots], index / slots, 1);
 }
 
 MOEFUSE_INLINE void load_weights(const LayerParams& params, Board& board, Ring& ring) {

@@ -44,7 +44,7 @@ class TokenGather {
       }
     }
     values_ += F::kTokenParts * Part::kRowBytes;
-    if (F::kIsNative && cursor.scale_in_vector() == 0) copy_scales(cursor);
+    if (F::kIsNative && cursor.scale_in_vector() + step_in_stage == 0) copy_scales(cursor);
   }
 
  private:
@@ -97,11 +97,12 @@ MOEFUSE_INLINE void gather_tokens(const LayerParams& params, Board& board, Ring&
       TokenGather<F> gather(params, ring, tile);
       const int per_stage = F::steps_per_stage(tile);
 #pragma unroll 1
-      for (int steps = F::steps(tile); steps > 0; steps -= per_stage, cursor.advance()) {
+      for (int steps = F::steps(tile); steps > 0; steps -= per_stage) {
         ring.wait_until_empty(cursor);
 #pragma unroll 1
         for (int i = 0; i < steps_in_stage<F>(steps, per_stage); ++i) gather.copy_step(cursor, i);
         ring.full[cursor.stage()].arrive_after_copies();
+        cursor.advance(F::kHasOneHalf ? 2 : 1);
       }
     });
     cursor.end_tile();

@@ -40,6 +40,14 @@ MOEFUSE_INLINE void add_step(WeightRowSums<kTokens, kSplit>& sums, Operands& ope
   }
 }
 
+// For a warp that has no rows in the tile, which then leaves its scheduler to the others.
+MOEFUSE_INLINE void skip_stages(StageReader& stage, int steps, int per_stage) {
+  for (; steps > 0; steps -= per_stage, stage.advance()) {
+    stage.wait_without_wgmma();
+    stage.release();
+  }
+}
+
 // No warp waits for another. So Hopper too has it for few tokens, where the decoding sets the pace.
 template <typename F, int kOctets, typename Operands, int kTokens, bool kSplit>
 MOEFUSE_INLINE void multiply_on_mma(WeightRowSums<kTokens, kSplit>& sums, Operands operands,
@@ -55,6 +63,9 @@ MOEFUSE_INLINE void multiply_on_mma(WeightRowSums<kTokens, kSplit>& sums, Operan
       operands.load(stage.current(), i);
       add_step<kOctets>(sums, operands, stage.current(), rows, i);
     }
+    // With one step there is no loop to end, and ptxas would release before the last loads are
+    // used.
+    if constexpr (!F::kIsPacked) fence_async_proxy();
     stage.release();
   }
   if constexpr (kSplit) {

@@ -181,7 +181,8 @@ class PackedOperands {
   // A thread's share of a step.
   static constexpr int kColumns = F::kStepDepth / 4;
 
-  // Without Hopper's registers, a wide tile has none for the next stage's scales and zero points.
+  // Without Hopper's registers, a wide tile has none for the next stage's scales and zero points,
+  // nor for its row.
   static constexpr bool kLooksAhead = kIsHopper || kMostSteps > 1 || !F::kKind.has_zero_points;
 
   struct ScaleBits {
@@ -190,7 +191,10 @@ class PackedOperands {
   };
 
   static constexpr int half_of(int i) { return kSplit ? i : i / 2; }
-  MOEFUSE_INLINE int row_of(int i) const { return first_row_ + (kSplit ? 0 : i % 2 * 8); }
+  MOEFUSE_INLINE int row_of(int i) const {
+    if constexpr (!kLooksAhead) return fragment_row(i % 2);
+    return first_row_ + (kSplit ? 0 : i % 2 * 8);
+  }
 
   // Counted from address 0.
   MOEFUSE_INLINE uint64_t number_of(const void* scale) const {
@@ -229,22 +233,23 @@ class PackedOperands {
   Codes codes_[kRows];
 };
 
-// For the weight warp, so that `PackedOperands` finds a tile's scales in L2.
+// For the weight warp, so that `PackedOperands` finds a tile's scales in L2. A half's are one run
+// of memory, unless they are a few columns of a wider tensor. Those are left to the math warps.
 template <typename F>
 MOEFUSE_INLINE void prefetch_scales(const LayerParams& params, const Tile& tile) {
-  const int last_block = (tile.depth() - 1) >> F::matrix(params, tile, 0).scale_column_shift;
-  const auto prefetch_row = [](const char* first, int last) {
+  const auto prefetch = [](const char* first, int bytes) {
 #pragma unroll 1
-    for (int byte = 0; byte < last + kSectorBytes; byte += kSectorBytes)
-      prefetch_line(first + min(byte, last));
+    for (int byte = lane_index() * kLineBytes; byte < bytes; byte += kWarpSize * kLineBytes)
+      prefetch_line(first + byte);
   };
 #pragma unroll 1
-  for (int index = lane_index(); index < kPanelRows; index += kWarpSize) {
-    const int half = index / kHalfRows;
-    const int row = index % kHalfRows;
-    prefetch_row(F::scales(params, tile, half, row), last_block * bytes_of(F::scale_dtype(tile)));
-    if constexpr (F::kKind.has_zero_points)
-      prefetch_row(F::zero_points(params, tile, half, row), last_block);
+  for (int half = 0; half < kHalves; ++half) {
+    const int in_row = 1 + ((tile.depth() - 1) >> F::matrix(params, tile, half).scale_column_shift);
+    const int64_t count = F::first_scale(params, tile, half, kHalfRows - 1) + in_row -
+                          F::first_scale(params, tile, half, 0);
+    if (count > kPanelRows * in_row) return;
+    prefetch(F::scales(params, tile, half, 0), count * bytes_of(F::scale_dtype(tile)));
+    if constexpr (F::kKind.has_zero_points) prefetch(F::zero_points(params, tile, half, 0), count);
   }
 }
 

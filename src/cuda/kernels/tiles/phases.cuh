@@ -94,6 +94,8 @@ MOEFUSE_INLINE void compute_and_combine(const LayerParams& params, Board& board,
     } else {
       with_format(tile, [&](auto format) { compute(format, tile); });
     }
+    // Without uniform registers, it would be spilled during the main loop.
+    if constexpr (!kIsHopper) number = tile.number;
     // Hands this warp's stores to the scheduler, which releases them to the other blocks.
     board.tile_stored[number % kTilesInFlight].arrive_as_warp();
   }

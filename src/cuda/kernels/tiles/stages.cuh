@@ -5,7 +5,7 @@
 //   16-bit, or FP8 tokens      first half       second half      tokens
 //   8-bit, packed              both halves      -                tokens
 //   4-bit                      both halves      tokens, part 0   tokens, part 1
-//   packed, in two steps       first step       second step      16 tokens of each step and part
+//   two steps at once          first step       second step      16 tokens of each step and part
 #pragma once
 
 #include "cuda/kernels/epilogue/sums.cuh"
@@ -25,7 +25,14 @@ static_assert(kStages >= 2);
 // A tile's last stage may not be full.
 template <typename F>
 MOEFUSE_INLINE int steps_in_stage(int steps_left, int steps_per_stage) {
-  return F::kIsPacked ? min(steps_left, steps_per_stage) : 1;
+  return F::kIsPacked || F::kHasOneHalf ? min(steps_left, steps_per_stage) : 1;
+}
+
+// The first step of the stage that is `ahead` before the item's last, or -1.
+template <typename F>
+MOEFUSE_INLINE int claiming_step_of(const Tile& tile, int ahead) {
+  const int per_stage = F::steps_per_stage(tile);
+  return tile.ends_item ? max((F::steps(tile) - 1) / per_stage - ahead, 0) * per_stage : -1;
 }
 
 // Where the tokens lie in a stage, whose rows are counted from its start.
@@ -63,9 +70,9 @@ class Cursor {
     return earlier;
   }
 
-  MOEFUSE_INLINE void advance() {
+  MOEFUSE_INLINE void advance(int scales = 1) {
     ++step_;
-    ++scale_;
+    scale_ += scales;
   }
   MOEFUSE_INLINE void end_tile() { scale_ += -scale_ % kScalesPerVector; }
 
@@ -114,19 +121,21 @@ class StageReader {
   MOEFUSE_INLINE float weight_scale(int half) const {
     return ring_->weight_scales[cursor_.stage()][half];
   }
-  MOEFUSE_INLINE float token_scale(int token) const {
-    return ring_->token_scales[cursor_.scale_vector()][token][cursor_.scale_in_vector()];
+  MOEFUSE_INLINE float token_scale(int token, int step_in_stage = 0) const {
+    return ring_
+        ->token_scales[cursor_.scale_vector()][token][cursor_.scale_in_vector() + step_in_stage];
   }
   MOEFUSE_INLINE float row_token_scale(int lower) const { return token_scale(row_ + 8 * lower); }
 
-  // Tells each block that writes to this stage: lane r tells block r.
+  // Tells each block that writes to this stage: lane r tells block r. The warp must have used all
+  // that it loaded from the stage, since a box can overtake a load that is still under way.
   MOEFUSE_INLINE void release() const {
     if constexpr (!kIsHopper) return ring_->empty[cursor_.stage()].arrive_as_warp();
     __syncwarp();
     if (releases_) ring_->empty[cursor_.stage()].arrive_in_block(lane_);
   }
 
-  MOEFUSE_INLINE void advance() { cursor_.advance(); }
+  MOEFUSE_INLINE void advance(int scales = 1) { cursor_.advance(scales); }
   MOEFUSE_INLINE void end_tile() { cursor_.end_tile(); }
 
  private:
