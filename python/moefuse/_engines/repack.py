@@ -99,8 +99,8 @@ def _nibbles(words: Tensor) -> Tensor:
 
 def _awq_nibbles(words: Tensor) -> Tensor:
     """A word has its even columns first."""
-    return _nibbles(words).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    return torch.unflatten(_nibbles(words), -1, (-1, 2, 4)).mT.flatten(-3)
 
 
 def _pairs(nibbles: Tensor) -> Tensor:
-    return nibbles[..., 0::2] + 16 * nibbles[..., 1::2]
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
