@@ -1,8 +1,10 @@
 #include "core/threads.h"
 
 #include <pthread.h>
-#include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #include <condition_variable>
 #include <fstream>
