@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(moefuse VERSION 0.1.0 LANGUAGES CXX)
+project(moefuse VERSION 0.2.0 LANGUAGES CXX)
 
 option(MOEFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(MOEFUSE_BUILD_PYTHON "Build the Python package" OFF)

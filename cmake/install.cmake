@@ -14,7 +14,8 @@ if(NOT hwy_is_installed)
 endif()
 
 install(EXPORT moefuse-targets NAMESPACE moefuse:: DESTINATION ${config_folder})
-write_basic_package_version_file(moefuse-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A program written against an earlier release keeps working.
+write_basic_package_version_file(moefuse-config-version.cmake COMPATIBILITY SameMajorVersion)
 configure_file(cmake/moefuse-config.cmake.in moefuse-config.cmake @ONLY)
 install(FILES
   ${PROJECT_BINARY_DIR}/moefuse-config.cmake ${PROJECT_BINARY_DIR}/moefuse-config-version.cmake
