@@ -126,10 +126,12 @@ configure: build-tools
 	cmake --preset dev -U 'MOEFUSE_LLAMA_*' -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
 
 include bench/vllm/targets.mk
+include cmake/targets.mk
 include integrations/llama.cpp/targets.mk
 include tests/engines/sglang/targets.mk
 include tests/engines/targets.mk
 include tests/python/versions.mk
+include tests/release/targets.mk
 include tests/writers/targets.mk
 
 build-packages:

@@ -22,7 +22,7 @@ target_include_directories(moefuse_python PRIVATE native)
 target_include_directories(moefuse_python SYSTEM PRIVATE ${tvm_ffi_includes})
 target_link_libraries(moefuse_python PRIVATE moefuse moefuse_internal nlohmann_json::nlohmann_json)
 target_link_options(moefuse_python PRIVATE
-  "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>"
+  "$<$<PLATFORM_ID:Linux>:LINKER:--version-script,${CMAKE_CURRENT_SOURCE_DIR}/native/exported.map>"
   "$<$<PLATFORM_ID:Darwin>:LINKER:-undefined,dynamic_lookup>")
 set_target_properties(moefuse_python PROPERTIES
   PREFIX "" CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${package}/lib BUILD_RPATH ${origin})
@@ -39,6 +39,8 @@ file(READ ${PROJECT_SOURCE_DIR}/pyproject.toml pyproject)
 string(REGEX MATCHALL "\\[project.entry-points[^\n]*\n[^\n]*\n" entry_points "${pyproject}")
 string(REGEX REPLACE "project.entry-points.|[\";]" "" entry_points "${entry_points}")
 set(metadata ${package}-${PROJECT_VERSION}.dist-info)
+file(GLOB of_any_version ${package}-*.dist-info)
+file(REMOVE_RECURSE ${metadata} ${of_any_version})
 file(WRITE ${metadata}/METADATA "Name: moefuse\nVersion: ${PROJECT_VERSION}\n")
 file(WRITE ${metadata}/entry_points.txt "${entry_points}")
 
@@ -58,8 +60,28 @@ foreach(dependency fmt::fmt hwy::hwy)
   get_target_property(type ${dependency} TYPE)
   if(type STREQUAL "SHARED_LIBRARY")
     bundle($<TARGET_SONAME_FILE:${dependency}>)
+    list(APPEND bundled $<TARGET_SONAME_FILE_NAME:${dependency}>)
   endif()
 endforeach()
 
 install(DIRECTORY ${package} DESTINATION . USE_SOURCE_PERMISSIONS
   COMPONENT python EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
+
+if(SKBUILD AND bundled AND NOT APPLE)
+  find_program(PATCHELF patchelf REQUIRED)
+  install(CODE "
+    set(LIBRARIES ${bundled})
+    set(PATCHELF [[${PATCHELF}]])
+    set(FOLDER \"\${CMAKE_INSTALL_PREFIX}/moefuse/lib\")
+    include([[${CMAKE_CURRENT_SOURCE_DIR}/private-copies.cmake]])"
+    COMPONENT python EXCLUDE_FROM_ALL)
+endif()
+
+# The licences of what was built from source, and so is part of the binaries.
+foreach(dependency fmt hwy nlohmann_json cli11)
+  if(SKBUILD AND ${dependency}_SOURCE_DIR)
+    file(GLOB licence LIST_DIRECTORIES OFF ${${dependency}_SOURCE_DIR}/LICENSE*)
+    install(FILES ${licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/${dependency}
+      COMPONENT python EXCLUDE_FROM_ALL)
+  endif()
+endforeach()
