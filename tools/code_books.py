@@ -1,4 +1,4 @@
-"""Prints src/math/code_books.h, from the data of the `gguf` package."""
+"""Prints src/core/code_books.h, from the data of the `gguf` package."""
 
 import textwrap
 
@@ -16,7 +16,7 @@ HEADER = """\
 #include <cstddef>
 #include <cstdint>
 
-namespace moefuse::math {
+namespace moefuse {
 
 // An entry has a hexadecimal digit for each of its weights, the first weight's lowest. The digit is
 // the place of that weight's magnitude in `levels`.
@@ -50,7 +50,7 @@ def source() -> str:
     values = ", ".join(map(str, gguf.quants.IQ4_NL.kvalues))
     four_bits = f"inline constexpr std::array<std::int8_t, 16> kIq4Values = {{\n  {values}}};\n"
     tables = "\n".join([four_bits, *map(book, BOOKS)])
-    return f"{HEADER}{tables}// clang-format on\n\n}}  // namespace moefuse::math\n"
+    return f"{HEADER}{tables}// clang-format on\n\n}}  // namespace moefuse\n"
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 #include <bit>
 #include <cmath>
 
-#include "math/code_books.h"
+#include "core/code_books.h"
 #include "reference/numbers.h"
 
 namespace moefuse::reference {
@@ -53,7 +53,7 @@ double q3_k(Bytes block, int i) {
 
 double iq4_xs(Bytes block, int i) {
   const int scale = bits_at(block + 4, i / 32 * 4, 4) + 16 * bits_at(block + 2, i / 32 * 2, 2) - 32;
-  return f16_at(block) * scale * math::kIq4Values[field(block + 8, 4, 16, i)];
+  return f16_at(block) * scale * kIq4Values[field(block + 8, 4, 16, i)];
 }
 
 // Weight `i` of an i-quant, but for the format's divisor. `signs` are those of its eight weights.
@@ -73,30 +73,30 @@ double from_book(const auto& book, Bytes block, int i, int entry, Bytes word) {
 
 double iq2_xxs(Bytes block, int i) {
   Bytes run = block + 2 + i / 32 * 8;
-  return from_book(math::kIq2XxsBook, block, i, run[i % 32 / 8], run + 4) / 8;
+  return from_book(kIq2XxsBook, block, i, run[i % 32 / 8], run + 4) / 8;
 }
 
 double iq2_xs(Bytes block, int i) {
   Bytes both = block + 2 + i / 8 * 2;
-  return from_book(math::kIq2XsBook, block, i, bits_at(both, 0, 9),
-                   bits_at(block + 66, i / 16 * 4, 4), eight_signs(bits_at(both, 9, 7))) /
+  return from_book(kIq2XsBook, block, i, bits_at(both, 0, 9), bits_at(block + 66, i / 16 * 4, 4),
+                   eight_signs(bits_at(both, 9, 7))) /
          8;
 }
 
 double iq2_s(Bytes block, int i) {
   const int entry = block[2 + i / 8] + 256 * bits_at(block + 66, i / 8 * 2, 2);
-  return from_book(math::kIq2SBook, block, i, entry, bits_at(block + 74, i / 16 * 4, 4),
+  return from_book(kIq2SBook, block, i, entry, bits_at(block + 74, i / 16 * 4, 4),
                    block[34 + i / 8]) /
          8;
 }
 
 double iq3_xxs(Bytes block, int i) {
-  return from_book(math::kIq3XxsBook, block, i, block[2 + i / 4], block + 66 + i / 32 * 4) / 4;
+  return from_book(kIq3XxsBook, block, i, block[2 + i / 4], block + 66 + i / 32 * 4) / 4;
 }
 
 double iq3_s(Bytes block, int i) {
   const int entry = block[2 + i / 4] + 256 * bits_at(block + 66, i / 4, 1);
-  return from_book(math::kIq3SBook, block, i, entry, bits_at(block + 106, i / 32 * 4, 4),
+  return from_book(kIq3SBook, block, i, entry, bits_at(block + 106, i / 32 * 4, 4),
                    block[74 + i / 8]);
 }
 
@@ -123,7 +123,7 @@ double weight(DType format, Bytes block, int i) {
       return f16_at(block) * (field(block + 8, 4, 16, i) + 16 * bits_at(block + 4, i, 1)) +
              f16_at(block + 2);
     case DType::kGgufIQ4_NL:
-      return f16_at(block) * math::kIq4Values[field(block + 2, 4, 16, i)];
+      return f16_at(block) * kIq4Values[field(block + 2, 4, 16, i)];
     case DType::kGgufQ2_K:
       return q2_k(block, i);
     case DType::kGgufQ3_K:

@@ -39,4 +39,4 @@ def test_the_reference_and_the_kernels_decode_as_gguf_does(name):
 
 def test_the_code_books_are_what_the_script_writes():
     written = subprocess.check_output([sys.executable, ROOT / "tools/code_books.py"], text=True)
-    assert written == (ROOT / "src/math/code_books.h").read_text()
+    assert written == (ROOT / "src/core/code_books.h").read_text()

@@ -72,7 +72,7 @@ def _dequantise(
     width = _NVFP4_GROUP if format == "nvfp4" else _side(columns, scales.shape[2])
 
     def by_row(blocks: Tensor) -> Tensor:
-        repeated = blocks.unflatten(1, (parts, -1)).repeat_interleave(height, 2)
+        repeated: Tensor = blocks.unflatten(1, (parts, -1)).repeat_interleave(height, 2)
         return repeated[:, :, : rows // parts].flatten(1, 2)
 
     scales = by_row(_values_of_scales(scales))

@@ -17,8 +17,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/code_books.h"
 #include "cpu/formats/gguf/run-inl.h"
-#include "math/code_books.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {

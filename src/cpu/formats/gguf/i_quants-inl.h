@@ -99,7 +99,7 @@ struct IQuant {
 };
 
 template <>
-struct Gguf<DType::kGgufIQ2_XXS> : IQuant<math::kIq2XxsBook, 8, 1> {
+struct Gguf<DType::kGgufIQ2_XXS> : IQuant<kIq2XxsBook, 8, 1> {
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     Book::Indices indices;
     EightWords fields;
@@ -114,7 +114,7 @@ struct Gguf<DType::kGgufIQ2_XXS> : IQuant<math::kIq2XxsBook, 8, 1> {
 };
 
 template <>
-struct Gguf<DType::kGgufIQ2_XS> : IQuant<math::kIq2XsBook, 8, 2> {
+struct Gguf<DType::kGgufIQ2_XS> : IQuant<kIq2XsBook, 8, 2> {
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     Book::Indices indices;
     EightWords signs;
@@ -134,7 +134,7 @@ struct Gguf<DType::kGgufIQ2_XS> : IQuant<math::kIq2XsBook, 8, 2> {
 };
 
 template <>
-struct Gguf<DType::kGgufIQ2_S> : IQuant<math::kIq2SBook, 8, 2> {
+struct Gguf<DType::kGgufIQ2_S> : IQuant<kIq2SBook, 8, 2> {
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     const EightWords low = load_32_bytes(rows, 2);
     const Quad tail = load_quad(rows, 66);
@@ -148,7 +148,7 @@ struct Gguf<DType::kGgufIQ2_S> : IQuant<math::kIq2SBook, 8, 2> {
 };
 
 template <>
-struct Gguf<DType::kGgufIQ3_XXS> : IQuant<math::kIq3XxsBook, 4, 1> {
+struct Gguf<DType::kGgufIQ3_XXS> : IQuant<kIq3XxsBook, 4, 1> {
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     Book::Indices indices;
     for (int pair = 0; pair < 4; ++pair) {
@@ -160,7 +160,7 @@ struct Gguf<DType::kGgufIQ3_XXS> : IQuant<math::kIq3XxsBook, 4, 1> {
 };
 
 template <>
-struct Gguf<DType::kGgufIQ3_S> : IQuant<math::kIq3SBook, 1, 1> {
+struct Gguf<DType::kGgufIQ3_S> : IQuant<kIq3SBook, 1, 1> {
   HWY_INLINE static void decode(ByteRows rows, auto& use) {
     const Quad high = load_quad(rows, 66);
     Book::Indices indices;

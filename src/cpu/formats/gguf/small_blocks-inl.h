@@ -13,8 +13,8 @@
 #include <array>
 #include <cstdint>
 
+#include "core/code_books.h"
 #include "cpu/formats/gguf/run-inl.h"
-#include "math/code_books.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moefuse::cpu::HWY_NAMESPACE {
@@ -85,7 +85,7 @@ struct Gguf<DType::kGgufQ5_1> {
   }
 };
 
-alignas(16) constexpr ByteTable kIq4Codes = centred(math::kIq4Values, kZeroOfBytes);
+alignas(16) constexpr ByteTable kIq4Codes = centred(kIq4Values, kZeroOfBytes);
 
 template <>
 struct Gguf<DType::kGgufIQ4_NL> {

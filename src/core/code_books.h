@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace moefuse::math {
+namespace moefuse {
 
 // An entry has a hexadecimal digit for each of its weights, the first weight's lowest. The digit is
 // the place of that weight's magnitude in `levels`.
@@ -327,4 +327,4 @@ inline constexpr CodeBook<std::uint16_t, 512, 8> kIq3SBook = {
   0x7413, 0x7420, 0x7450, 0x7522, 0x7542, 0x7602, 0x7631, 0x7700}};
 // clang-format on
 
-}  // namespace moefuse::math
+}  // namespace moefuse
