@@ -60,9 +60,10 @@ bench-cpu: llama-linked
 	cmake --build --preset dev --parallel $(JOBS) --target cpu_bench
 	build/bench/cpu/cpu_bench
 
-bench-llama: llama-plugin $(VENV)/.installed-gguf
-	$(BUILD_IN_LLAMA) llama-bench
-	$(PYTHON) bench/cpu/llama_bench.py "$(LLAMA_BUILD)/bin" "$(LLAMA_PLUGIN)"
+bench-llama: llama-plugin $(VENV)/.installed-convert
+	$(BUILD_IN_LLAMA) llama-bench llama-imatrix llama-perplexity llama-quantize
+	$(PYTHON) bench/cpu/llama_bench.py "$(LLAMA_SOURCE)" "$(LLAMA_BUILD)/bin" "$(LLAMA_PLUGIN)" \
+	  "$(LLAMA_ROOT)/models"
 
 llama-plugin: configure $(LLAMA_BUILD)/.configured
 	$(call build_llama_plugin,$(LLAMA_PACKAGE),$(LLAMA_PLUGIN))
