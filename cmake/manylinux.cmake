@@ -7,5 +7,5 @@ set(CMAKE_CXX_COMPILER ${programs}/${CMAKE_HOST_SYSTEM_PROCESSOR}-conda-linux-gn
 
 # Those systems' libstdc++ is older than C++20. A private copy is safe, since the library meets
 # Python, tvm-ffi and PyTorch only through C.
-set(CMAKE_EXE_LINKER_FLAGS_INIT -static-libstdc++)
-set(CMAKE_MODULE_LINKER_FLAGS_INIT -static-libstdc++)
+set(CMAKE_EXE_LINKER_FLAGS_INIT "-static-libstdc++ -Wl,--strip-debug")
+set(CMAKE_MODULE_LINKER_FLAGS_INIT "-static-libstdc++ -Wl,--strip-debug")

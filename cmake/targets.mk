@@ -27,10 +27,12 @@ test-macos: build-tools $(VENV)/.installed-macos build-sources/.unpacked
 	cmake --build build-macos --parallel $(JOBS) --target moefuse \
 	  $(addsuffix .dir/Unity/unity_0_cxx.cxx.o,cli/CMakeFiles/moefuse_cli python/CMakeFiles/moefuse_python)
 
+# As it comes, this compiler would have the wheel search its folder on every machine.
 $(MANYLINUX)/toolchain/.installed:
 	rm -rf $(@D)
 	$(CONDA) create --yes --quiet --prefix "$(abspath $(@D))" --override-channels -c conda-forge \
 	  gxx_impl_$(CONDA_PLATFORM)=12.4.0 sysroot_$(CONDA_PLATFORM)=2.28
+	sed -i 's/-rpath /-rpath-link /' $(@D)/lib/gcc/*/*/specs
 	@touch $@
 
 build-sources/.unpacked:
