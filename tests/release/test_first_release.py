@@ -28,6 +28,7 @@ LEFT_OUT = {
     "python/test_options.py::test_bad_options[<lambda>-format: .* got 'nvfp4']": (
         "a refusal of NVFP4"
     ),
+    "llama/test_models.py::test_another_format_stays_with_ggml": "a refusal of Q5_0",
     f"{REFUSED}[options0-": "a refusal of ModelOpt's checkpoints",
     f"{REFUSED}[options1-": "a refusal of NVFP4",
     f"{REFUSED}[options2-": "a refusal of INT4 in groups of 128",
@@ -50,6 +51,9 @@ def tree(tmp_path_factory):
     for folder in ("tests", "examples"):
         shutil.rmtree(tree / folder)
     run("git", "checkout", RELEASE, "--", "tests", "examples", "README.md", cwd=tree)
+    # The tests of the llama.cpp plug-in import it.
+    run("git", "checkout", RELEASE, "--", "bench/cpu/random_gguf.py", cwd=tree)
+    (tree / "bench/cpu/random_gguf.py").rename(tree / "tests/llama/random_gguf.py")
     (tree / "build").mkdir()
     (tree / "build/tests").symlink_to(ROOT / "build/tests")
     return tree
