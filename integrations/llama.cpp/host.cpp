@@ -73,8 +73,9 @@ std::optional<std::string> why_host_differs() {
   const std::string built = identity(MOEFUSE_GGML_VERSION, MOEFUSE_GGML_COMMIT);
   const std::string host = identity(ggml_version(), ggml_commit());
   if (!is_known(built, host)) {
-    return fmt::format("the plug-in was built for ggml {}, and this program has {}. {}", built,
-                       host, advice_for(host));
+    return fmt::format("the plug-in was built for ggml {} ({}), and this program has {} ({}). {}",
+                       MOEFUSE_GGML_VERSION, MOEFUSE_GGML_COMMIT, ggml_version(), ggml_commit(),
+                       advice_for(host));
   }
   for (const auto& [op, name] : kOpNames) {
     if (ggml_op_name(op) != name) {

@@ -22,9 +22,9 @@ def test_its_own_host_lists_it():
 @pytest.mark.parametrize(
     ("function", "answer", "message"),
     [
-        ("ggml_version", "0.9.4", r"built for ggml [\d.]+/\w+, and .* has 0.9.4/.*`make llama`"),
-        ("ggml_commit", "0123abc", r"this program has [\d.]+/0123abc\. .*MOEFUSE_LLAMA_SOURCE"),
-        ("ggml_commit", "unknown", r"this program has [\d.]+/unknown\. .*MOEFUSE_LLAMA_SOURCE"),
+        ("ggml_version", "0.9.4", r"built for ggml [\d.]+ \(\w+\), .* has 0.9.4 .*`make llama`"),
+        ("ggml_commit", "0123abc", r"this program has [\d.]+ \(0123abc\)\. .*MOEFUSE_LLAMA_SOURCE"),
+        ("ggml_commit", "unknown", r"this program has [\d.]+ \(unknown\)\. .*MOEFUSE_LLAMA_SOURCE"),
         ("ggml_op_name", "ADD1", "is ADD_ID in the plug-in's ggml, and ADD1 in this program's"),
     ],
 )
