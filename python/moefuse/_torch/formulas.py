@@ -46,9 +46,12 @@ def is_softmax_of_chosen(routing: Routing) -> bool:
 
 def through_softmax(routing: Routing, ids: Tensor, weights: Tensor, dweights: Tensor) -> Tensor:
     """The gradient of all logits. A skipped slot has a weight of 0, and so adds nothing."""
+    zeros = weights.new_zeros((ids.shape[0], routing.num_experts))
+    if routing.top_k == 1:
+        # The one weight is a constant, and the terms below would leave its rounding error.
+        return zeros
     terms = weights * dweights
     chosen = terms.addcmul(weights, terms.sum(1, keepdim=True), value=-1 / routing.scale)
-    zeros = weights.new_zeros((ids.shape[0], routing.num_experts))
     return zeros.scatter_add_(1, ids.clamp_min(0).long(), chosen)
 
 
