@@ -120,6 +120,9 @@ def test_what_a_call_writes_is_a_write_for_autograd(weights, device, written):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("tracer", ["jit", "make_fx", "pre_dispatch", "export"])
 def test_a_tracer_gets_an_error(call, device, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+
     class Module(torch.nn.Module):
         def forward(self, x):
             return call(x)
