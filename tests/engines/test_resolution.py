@@ -11,7 +11,7 @@ import pytest
 
 MOEFUSE = f"{Path(__file__).resolve().parents[2]}[cuda]"
 # Not every index has what SGLang 1.0.1 pins of these, or what they need in turn.
-SCARCE = ("sgl-", "tml-renderers", "flashinfer")
+SCARCE = ("sgl-", "sglang-kernel", "tml-renderers", "flashinfer")
 
 
 def dry_run(*arguments):
