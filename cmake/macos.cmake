@@ -3,7 +3,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/from-source.cmake)
 
 set(CMAKE_SYSTEM_NAME Darwin)
 set(CMAKE_SYSTEM_PROCESSOR arm64)
-set(zig $ENV{ZIG})
+set(zig $ENV{ZIG} CACHE FILEPATH "The zig program")
 set(CMAKE_C_COMPILER ${zig} cc -target aarch64-macos)
 set(CMAKE_CXX_COMPILER ${zig} c++ -target aarch64-macos)
 foreach(language C CXX)

@@ -188,7 +188,7 @@ Tensor entries_of(const DLTensor& tensor, std::string_view name, const DLTensor&
 DLDataType dlpack_type_of(DType dtype) {
   if (dtype == DType::kF8E8M0) return {kDLUInt, 8, 1};
   if (const Format* format = find_format(dtype); format != nullptr && needs_name(*format)) {
-    return {format->is_held_in("U8") ? kDLUInt : kDLInt, 8, 1};
+    return {static_cast<std::uint8_t>(format->is_held_in("U8") ? kDLUInt : kDLInt), 8, 1};
   }
   const auto* const known = std::ranges::find(kDTypes, dtype, &KnownDType::dtype);
   if (known == kDTypes.end()) fail("dtype: expected one that DLPack has, got {}", to_string(dtype));
