@@ -24,7 +24,7 @@ test-wheel: wheel $(VENV)/.installed-test
 test-macos: build-tools $(VENV)/.installed-macos build-sources/.unpacked
 	ZIG=$$($(PYTHON) -c 'import ziglang; print(*ziglang.__path__)')/zig \
 	  cmake --preset macos -DPython_EXECUTABLE="$(PYTHON)" >/dev/null
-	cmake --build build-macos --parallel $(JOBS) --target moefuse \
+	cmake --build build-macos --parallel $(JOBS) --target libmoefuse.a \
 	  $(addsuffix .dir/Unity/unity_0_cxx.cxx.o,cli/CMakeFiles/moefuse_cli python/CMakeFiles/moefuse_python)
 
 # As it comes, this compiler would have the wheel search its folder on every machine.
