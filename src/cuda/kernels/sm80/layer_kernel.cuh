@@ -18,12 +18,14 @@ struct BlockState {
 };
 static_assert(sizeof(BlockState) <= kSharedBytes && !kHasPeers);
 
+// Or what several branches read of the tile is read once, ahead of them all, and spilled.
+MOEFUSE_INLINE void read_tile_anew() { asm volatile("" ::: "memory"); }
+
 template <typename F, int kOctets, bool kSplit = false>
 MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state,
                                     StageReader& reader, const Tile& tile) {
   constexpr int kTokens = larger(8 * kOctets, kMaxNarrowTokens);
-  // Or what the shapes read of the tile is read once, ahead of them all, and spilled.
-  asm volatile("" ::: "memory");
+  read_tile_anew();
   WeightRowSums<kTokens, kSplit> sums = {};
   const auto operands = operands_for<F, kTokens, kSplit>(params, tile);
   const int steps = uniform(F::steps(tile));
@@ -43,6 +45,7 @@ MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state
 template <typename F>
 MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, StageReader& reader,
                                  const Tile& tile) {
+  read_tile_anew();
   if constexpr (kExperts.may_split_rows()) {
     if (tile.is_split) return compute_tile_as<F, 2, true>(params, state, reader, tile);
   }

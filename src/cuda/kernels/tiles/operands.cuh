@@ -100,7 +100,9 @@ template <typename F, bool kSplit, int kMostSteps>
 class PackedOperands {
  public:
   MOEFUSE_INLINE PackedOperands(const LayerParams& params, const Tile& tile)
-      : dtype_(F::scale_dtype(tile)),
+      : params_(params),
+        tile_(tile),
+        dtype_(F::scale_dtype(tile)),
         shift_(F::matrix(params, tile, 0).scale_column_shift),
         column_(lane_in_quad() * kColumns),
         last_column_(tile.depth() - kColumns),
@@ -116,14 +118,14 @@ class PackedOperands {
       const MatrixWeights& matrix = F::matrix(params, tile, half);
       zero_points_[half] =
           reinterpret_cast<const char*>(matrix.zero_points) - number_of(matrix.scales);
-      globals_[half] = F::kKind.has_global_scale()
-                           ? matrix.global_scales[tile.expert * matrix.global_scale_stride]
-                           : 1.0F;
+      if constexpr (kIsRoomy) globals_[half] = global_scale(half);
     }
     if constexpr (kLooksAhead) load_scales();
   }
 
-  MOEFUSE_INLINE float gain(int half) const { return RowDecoder::kGain * globals_[half]; }
+  MOEFUSE_INLINE float gain(int half) const {
+    return RowDecoder::kGain * (kIsRoomy ? globals_[half] : global_scale(half));
+  }
 
   MOEFUSE_INLINE void prepare(int steps_per_stage) {
     if constexpr (!kLooksAhead) load_scales();
@@ -181,9 +183,10 @@ class PackedOperands {
   // A thread's share of a step.
   static constexpr int kColumns = F::kStepDepth / 4;
 
-  // Without Hopper's registers, a wide tile has none for the next stage's scales and zero points,
-  // nor for its row.
-  static constexpr bool kLooksAhead = kIsHopper || kMostSteps > 1 || !F::kKind.has_zero_points;
+  // Without Hopper's registers, a wide tile has none for its row and its global scales, nor for the
+  // next stage's scales beside zero points.
+  static constexpr bool kIsRoomy = kIsHopper || kMostSteps > 1;
+  static constexpr bool kLooksAhead = kIsRoomy || !F::kKind.has_zero_points;
 
   struct ScaleBits {
     uint32_t scale;
@@ -192,8 +195,14 @@ class PackedOperands {
 
   static constexpr int half_of(int i) { return kSplit ? i : i / 2; }
   MOEFUSE_INLINE int row_of(int i) const {
-    if constexpr (!kLooksAhead) return fragment_row(i % 2);
+    if constexpr (!kIsRoomy) return fragment_row(i % 2);
     return first_row_ + (kSplit ? 0 : i % 2 * 8);
+  }
+
+  MOEFUSE_INLINE float global_scale(int half) const {
+    if constexpr (!F::kKind.has_global_scale()) return 1.0F;
+    const MatrixWeights& matrix = F::matrix(params_, tile_, half);
+    return matrix.global_scales[tile_.expert * matrix.global_scale_stride];
   }
 
   // Counted from address 0.
@@ -218,6 +227,8 @@ class PackedOperands {
     }
   }
 
+  const LayerParams& params_;
+  const Tile& tile_;
   DType dtype_;
   int shift_;
   int column_;
