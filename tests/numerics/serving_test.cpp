@@ -14,16 +14,16 @@ namespace {
 using enum DType;
 using testing::Each;
 
-constexpr int kExperts = 6;
+constexpr int kServedExperts = 6;
 constexpr int kTopK = 3;
-constexpr int kHidden = 128;
-constexpr LayerRecipe kRecipe = {.routing = {.num_experts = kExperts,
+constexpr int kServedHidden = 128;
+constexpr LayerRecipe kServed = {.routing = {.num_experts = kServedExperts,
                                              .top_k = kTopK,
                                              .score = Score::kSigmoid,
                                              .normalize = true,
                                              .num_groups = 3,
                                              .top_groups = 2},
-                                 .hidden = kHidden,
+                                 .hidden = kServedHidden,
                                  .inner = 64,
                                  .selection_bias = true};
 
@@ -49,8 +49,8 @@ class ServingTest : public BackendTest {
     };
     const Choice routed = poisoned_choice();
     layer.route(x, routed, {}, extras);
-    const Result result = {poisoned(x.dtype, x.shape, x.device), poisoned_choice(),
-                           on_device(zeros(kI64, {kExperts}))};
+    Result result = {poisoned(x.dtype, x.shape, x.device), poisoned_choice(),
+                     on_device(zeros(kI64, {kServedExperts}))};
     extras.record = result.record;
     extras.counts = result.counts;
     layer(x, result.out, {}, extras);
@@ -73,11 +73,11 @@ class ServingTest : public BackendTest {
                            &experts.down_scale.value()}) {
       *tensor = tensor->slice(0, first, first + count);
     }
-    experts.expert_map = make_tensor(kI32, {kExperts}, map);
+    experts.expert_map = make_tensor(kI32, {kServedExperts}, map);
     return part;
   }
 
-  LayerSpec spec_ = random_layer(kRecipe, kF8E4M3);
+  LayerSpec spec_ = random_layer(kServed, kF8E4M3);
 };
 MOEFUSE_TEST_ON(ServingTest, every_device());
 
@@ -87,8 +87,8 @@ TEST_P(ServingTest, LogitsGiveTheBitsOfRouteAndThenExperts) {
   const Experts experts = backend().load(spec_.experts);
   for (const std::int64_t tokens : kBatches) {
     for (const DType dtype : {kF32, kF16, kBF16}) {
-      const Tensor x = random_input(tokens, kHidden, kBF16);
-      const Tensor logits = random_normal(dtype, {tokens, kExperts}, 3, 2);
+      const Tensor x = random_input(tokens, kServedHidden, kBF16);
+      const Tensor logits = random_normal(dtype, {tokens, kServedExperts}, 3, 2);
       const Choice choice = backend().route(logits, spec_.routing, spec_.selection_bias);
       const Result result = call(layer, x, {.logits = Framed(logits, backend().device, 1).view});
       EXPECT_TRUE(same_bits(result.record.ids, choice.ids));
@@ -99,11 +99,11 @@ TEST_P(ServingTest, LogitsGiveTheBitsOfRouteAndThenExperts) {
 }
 
 TEST_P(ServingTest, SkippedRowsAreZerosAndLeaveNoTrace) {
-  spec_.shared = random_experts({1, kHidden, 32}, kF8E4M3);
+  spec_.shared = random_experts({1, kServedHidden, 32}, kF8E4M3);
   spec_.experts.output_scale = -1;
   const Layer layer = backend().load(spec_);
   for (const std::int64_t tokens : kBatches) {
-    const Tensor x = random_input(tokens, kHidden, kBF16);
+    const Tensor x = random_input(tokens, kServedHidden, kBF16);
     const Result expected = call(layer, x);
     for (std::int64_t t = 1; t < tokens; t += 3) {
       fill(x[t], kNan);
@@ -115,7 +115,7 @@ TEST_P(ServingTest, SkippedRowsAreZerosAndLeaveNoTrace) {
     EXPECT_TRUE(same_bits(result.out, expected.out));
     EXPECT_TRUE(same_bits(result.record.ids, expected.record.ids));
     EXPECT_TRUE(same_bits(result.record.weights, expected.record.weights));
-    for (int expert = 0; expert < kExperts; ++expert) {
+    for (int expert = 0; expert < kServedExperts; ++expert) {
       EXPECT_EQ(ids_of(result.counts)(0, expert),
                 std::ranges::count(ids_of(expected.record.ids).values, expert));
     }
@@ -127,7 +127,7 @@ TEST_P(ServingTest, SkippedRowsAreZerosAndLeaveNoTrace) {
 TEST_P(ServingTest, ExpertsAloneSkipRowsToo) {
   const Experts experts = backend().load(spec_.experts);
   for (const std::int64_t tokens : kBatches) {
-    const Tensor x = on_device(random_input(tokens, kHidden, kBF16));
+    const Tensor x = on_device(random_input(tokens, kServedHidden, kBF16));
     const Choice choice = call(backend().load(spec_), x).record;
     const Tensor expected = run(experts, x, choice);
     for (std::int64_t t = 1; t < tokens; t += 3) {
@@ -145,7 +145,7 @@ TEST_P(ServingTest, AShardRunsItsOwnSlotsAndReportsThemAll) {
   // Any entry that is no place counts as -1.
   const LayerSpec part = shard(2, 2, {-1, 2, 0, 1, -7, 1000});
   for (const std::int64_t tokens : kBatches) {
-    const Tensor x = random_input(tokens, kHidden, kBF16);
+    const Tensor x = random_input(tokens, kServedHidden, kBF16);
     const Result expected = call(whole, x);
     const Result result = call(backend().load(part), x);
     EXPECT_TRUE(same_bits(result.record.ids, expected.record.ids));
@@ -164,7 +164,7 @@ TEST_P(ServingTest, AShardRunsItsOwnSlotsAndReportsThemAll) {
 // An expert's list then gets more slots than there are tokens.
 TEST_P(ServingTest, AMapIsBorrowedAndMaySendEveryIdToOneExpert) {
   const Layer layer = backend().load(shard(2, 2, {-1}));
-  const Tensor x = random_input(kBatches.back(), kHidden, kBF16);
+  const Tensor x = random_input(kBatches.back(), kServedHidden, kBF16);
   EXPECT_THAT(values_of(run(layer, x)).values, Each(0.0));
   fill(layer.spec().experts.expert_map.value(), 0);
   const Result result = call(layer, x);

@@ -28,7 +28,8 @@ nlohmann::json fields_of(const Field& field, std::vector<Tensor>* tensors = null
     });
     if constexpr (std::is_same_v<Field, ExpertsSpec>) {
       const Format& format = stored_projections(field)[0].format();
-      all["format"] = needs_name(format) ? json(format.name) : json();
+      all["format"] = nullptr;
+      if (needs_name(format)) all["format"] = format.name;
     }
     return all;
   } else if constexpr (std::is_enum_v<Field>) {
