@@ -57,7 +57,8 @@ std::string preamble(const RouterConfig& config, const Target& target, std::stri
       "constexpr InputConfig kInput = {};\n"
       "constexpr RoutingConfig kRouting = {};\n{}}}\n",
       target.shared_bytes, literal(config.input),
-      braced(Routing(routing), routing.logits, routing.has_selection_bias), more);
+      braced(static_cast<const Routing&>(routing), routing.logits, routing.has_selection_bias),
+      more);
 }
 
 std::string include(std::string_view folder, std::string_view file) {
