@@ -3,7 +3,7 @@
 import subprocess
 
 NVRTC_FUNCTIONS = """CreateProgram DestroyProgram CompileProgram GetProgramLogSize GetProgramLog
-                     GetCUBINSize GetCUBIN"""
+                     GetCUBINSize GetCUBIN GetPTXSize GetPTX"""
 
 
 class CudaLibraries:
