@@ -9,7 +9,3 @@ if(EXISTS ${unpacked}/highway)
   set(FETCHCONTENT_SOURCE_DIR_NLOHMANN_JSON ${unpacked}/nlohmann-json3 CACHE PATH "")
   set(FETCHCONTENT_SOURCE_DIR_CLI11 ${unpacked}/cli11 CACHE PATH "")
 endif()
-
-# These builds start from nothing, and most of the time for a file goes to its headers.
-set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)

@@ -7,6 +7,9 @@ foreach(folder core reference cpu cuda metal layer distributed graph checkpoint 
     set_source_files_properties(${files} TARGET_DIRECTORY moefuse PROPERTIES UNITY_GROUP ${folder})
   endif()
 endforeach()
+# The test under TSan links its own objects in place of these two.
+set_source_files_properties(cuda/jit/compiler.cpp cuda/jit/disk_cache.cpp TARGET_DIRECTORY moefuse
+                            PROPERTIES UNITY_GROUP kernel_cache)
 
 include(cuda/jit/embed.cmake)
 add_subdirectory(metal)
