@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "calls.h"
@@ -138,11 +139,11 @@ TVMFFIAny make_shard(Arguments& arguments) {
 }
 
 TVMFFIAny make_expert_shard(Arguments& arguments) {
-  return make_function(Shard{read_rank(arguments),
-                             {.routing = {.num_experts = arguments.integer("num_experts"),
-                                          .top_k = arguments.integer("num_topk")},
-                              .experts = read_spec<ExpertsSpec>(arguments)},
-                             /*has_router=*/false});
+  Shard shard = {.rank = read_rank(arguments), .spec = {}, .has_router = false};
+  shard.spec.routing.num_experts = arguments.integer("num_experts");
+  shard.spec.routing.top_k = arguments.integer("num_topk");
+  shard.spec.experts = read_spec<ExpertsSpec>(arguments);
+  return make_function(std::move(shard));
 }
 
 TVMFFIAny read_shard(Arguments& arguments) {
