@@ -5,6 +5,8 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PYTHON := $(abspath $(VENV))/bin/python
 PIP_INSTALL := $(PYTHON) -m pip install --quiet --no-compile --disable-pip-version-check
+# pip compiles nothing, so without this each of the tests' processes would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := g++ git ca-certificates ccache ninja-build python3-venv libcli11-dev \
   libfmt-dev libgmock-dev libgtest-dev libhwy-dev nlohmann-json3-dev

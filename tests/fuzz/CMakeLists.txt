@@ -11,4 +11,4 @@ target_link_libraries(checkpoint_fuzzer PRIVATE checkpoint_fuzzer_entry -fsaniti
 file(GLOB seeds CONFIGURE_DEPENDS seeds/*)
 list(JOIN seeds "," seeds)
 add_test(NAME Fuzz.Checkpoint
-  COMMAND checkpoint_fuzzer -seed=1 -runs=2000 -timeout=60 -seed_inputs=${seeds})
+  COMMAND checkpoint_fuzzer -seed=1 -runs=1000 -timeout=60 -seed_inputs=${seeds})

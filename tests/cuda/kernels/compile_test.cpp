@@ -42,17 +42,25 @@ class PresetKernels : public testing::TestWithParam<std::string> {
     if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
   }
 };
+using FullPresetKernels = PresetKernels;
 
 TEST_P(PresetKernels, CompileWithoutSpillsOrSerialisedWgmma) {
-  for (const DType input : {DType::kBF16, DType::kF16, DType::kF32}) {
+  expect_clean_build(programs(checkpoint::preset_shapes(GetParam()), DType::kBF16));
+}
+
+TEST_P(FullPresetKernels, CompileForOtherInputsWithoutSpillsOrSerialisedWgmma) {
+  for (const DType input : {DType::kF16, DType::kF32}) {
     expect_clean_build(programs(checkpoint::preset_shapes(GetParam()), input));
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, PresetKernels, testing::ValuesIn(checkpoint::preset_names()),
-                         [](const auto& test) {
-                           return std::regex_replace(test.param, std::regex("-"), "_");
-                         });
+std::string preset_name(const testing::TestParamInfo<std::string>& test) {
+  return std::regex_replace(test.param, std::regex("-"), "_");
+}
+
+const auto kPresets = testing::ValuesIn(checkpoint::preset_names());
+INSTANTIATE_TEST_SUITE_P(, PresetKernels, kPresets, preset_name);
+INSTANTIATE_TEST_SUITE_P(, FullPresetKernels, kPresets, preset_name);
 
 // A layer of DeepSeek-V4-Flash's shape, with its routed experts in another format.
 struct OtherFormat {
@@ -91,13 +99,15 @@ LayerSpec layer_in(const OtherFormat& format) {
   return spec;
 }
 
+// With the presets' FP8 and MXFP4, these reach each main loop.
+const OtherFormat kBf16 = {"Bf16", DType::kBF16};
+const OtherFormat kAwq = {
+    .name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true};
 const auto kOtherFormats = testing::Values(
-    OtherFormat{"Bf16", DType::kBF16},
-    OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
+    kBf16, kAwq, OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
     OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
     OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
     OtherFormat{"Nvfp4", DType::kF4E2M1x2, DType::kF8E4M3},
-    OtherFormat{.name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true},
     OtherFormat{"Int8", DType::kI8, DType::kF16}, OtherFormat{"Int4", DType::kI4x2, DType::kBF16});
 
 class FormatKernels : public testing::TestWithParam<OtherFormat> {
@@ -108,15 +118,18 @@ class FormatKernels : public testing::TestWithParam<OtherFormat> {
 };
 using FullFormatKernels = FormatKernels;
 
-INSTANTIATE_TEST_SUITE_P(, FormatKernels, kOtherFormats, testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, FormatKernels, testing::Values(kBf16, kAwq),
+                         testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, FullFormatKernels, kOtherFormats, testing::PrintToStringParamName());
 
 TEST_P(FormatKernels, CompileWithoutSpillsOrSerialisedWgmma) {
   expect_clean_build(programs(layer_in(GetParam()), DType::kBF16));
 }
 
-void expect_clean_builds_elsewhere(const LayerSpec& spec) {
-  for (const char* name : {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"}) {
+const std::vector kOtherArchitectures = {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120", "sm_121"};
+
+void expect_clean_builds_on(const std::vector<const char*>& architectures, const LayerSpec& spec) {
+  for (const char* name : architectures) {
     SCOPED_TRACE(name);
     const Target target = target_named(name, "");
     expect_clean_build(programs(spec, DType::kBF16, target));
@@ -125,12 +138,18 @@ void expect_clean_builds_elsewhere(const LayerSpec& spec) {
 }
 
 TEST_P(FullFormatKernels, CompileForEveryArchitectureWithoutSpills) {
-  expect_clean_builds_elsewhere(layer_in(GetParam()));
+  expect_clean_build(programs(layer_in(GetParam()), DType::kBF16));
+  expect_clean_builds_on(kOtherArchitectures, layer_in(GetParam()));
 }
 
 TEST(OtherArchitectures, CompileWithoutSpills) {
   if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
-  expect_clean_builds_elsewhere(checkpoint::preset_shapes("qwen3-30b"));
+  expect_clean_builds_on({"sm_80", "sm_120"}, checkpoint::preset_shapes("qwen3-30b"));
+}
+
+TEST(FullOtherArchitectures, CompileWithoutSpills) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  expect_clean_builds_on(kOtherArchitectures, checkpoint::preset_shapes("qwen3-30b"));
 }
 
 TEST(OtherArchitectures, FitTheLargestRouterIn99Kilobytes) {
