@@ -49,6 +49,8 @@ demo: configure
 
 test: CTEST_OPTIONS := --preset dev --parallel $(JOBS)
 test: PYTEST_OPTIONS := -m "not full"
+# Beside other work, spinning threads take the cores from those that they wait for.
+test: export OMP_WAIT_POLICY := passive
 test-full: CTEST_OPTIONS := --preset full
 test-full: SANITIZE_PRESET := sanitize-full
 test test-full: build $(VENV)/.installed-test

@@ -6,7 +6,7 @@ add_compile_options(-O0 -gline-tables-only -march=native -Wno-pass-failed
 add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
 add_link_options(-fsanitize=address,undefined)
 
-file(GLOB_RECURSE arithmetic src/cpu/*.cpp src/reference/*.cpp src/presets/random.cpp)
-set_source_files_properties(${arithmetic} PROPERTIES COMPILE_OPTIONS -O1)
-# With every access checked, its unrolled tiles take minutes to optimise.
-set_source_files_properties(src/cpu/int8.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# Not int8.cpp: with every access checked, its unrolled tiles take minutes to optimise.
+set(joined ${PROJECT_BINARY_DIR}/CMakeFiles/moefuse.dir/Unity/unity)
+set_source_files_properties(${joined}_cpu_cxx.cxx ${joined}_reference_cxx.cxx
+  ${joined}_presets_cxx.cxx src/cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS -O1)

@@ -11,5 +11,7 @@ target_include_directories(recorded_tests PRIVATE ${plugin})
 target_link_libraries(recorded_tests PRIVATE nlohmann_json::nlohmann_json)
 
 # The benchmark plans the same chains.
-add_executable(planner_bench ${PROJECT_SOURCE_DIR}/bench/graph/planner.cpp)
-target_link_libraries(planner_bench PRIVATE moefuse_test_graphs)
+if(NOT MOEFUSE_SANITIZE)
+  add_executable(planner_bench ${PROJECT_SOURCE_DIR}/bench/graph/planner.cpp)
+  target_link_libraries(planner_bench PRIVATE moefuse_test_graphs)
+endif()

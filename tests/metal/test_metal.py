@@ -45,7 +45,9 @@ def rewrite_shaders(emulator, monkeypatch, pattern, replacement):
 
 
 @pytest.mark.parametrize("reverse", [False, True], ids=["rising", "falling"])
-@pytest.mark.parametrize("fast_math", [False, True], ids=["strict", "fast"])
+@pytest.mark.parametrize(
+    "fast_math", [pytest.param(False, marks=pytest.mark.full), True], ids=["strict", "fast"]
+)
 def test_the_case_table(emulator, fast_math, reverse):
     emulator.fast_math, emulator.reversed = fast_math, reverse
     results = selftest._run("cpu")

@@ -234,6 +234,7 @@ def test_after_a_failure_within_a_call_every_later_call_raises(tmp_path):
     assert exit_codes(tmp_path, 2, scenarios) == [0, 0]
 
 
+@pytest.mark.full
 def test_python_can_exit_straight_after_a_time_out(tmp_path):
     program = """
 from test_distributed import *

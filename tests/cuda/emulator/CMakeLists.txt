@@ -28,15 +28,12 @@ function(moefuse_emulate name program filter)
     ENVIRONMENT "${variables}" FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endfunction()
 
-# What `make test` runs: each main loop and decoder in every width of tile, and each way into the
-# kernel. One takes about ten seconds. `make test-emulated` has the other formats and options.
+# What `make test` runs: each main loop in every width of tile, and each way into the kernel. One
+# takes about ten seconds. `make test-emulated` has the other formats and options.
 moefuse_emulate(Fp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda)
 moefuse_emulate(Bf16 numerics_tests GpuOptionsTest.*/IdentitiesWithWeightOnInput_cuda)
-moefuse_emulate(Mxfp4 numerics_tests GpuOptionsTest.*/Mxfp4Interleaved_cuda)
 moefuse_emulate(Int4 numerics_tests GpuOptionsTest.*/Int4ZeroPoints_cuda)
 moefuse_emulate(SplitTiles numerics_tests GpuTilingTest.*/QuartersOfNibbles_cuda)
-moefuse_emulate(RunsOfTiles numerics_tests GpuTilingTest.*/RunsOfInt4_cuda)
-moefuse_emulate(SplitFp8 numerics_tests GpuTilingTest.*/SplitFp8_cuda)
 moefuse_emulate(GroupedRouting numerics_tests RandomRouteTest.Matches*/sigmoid_8of256Grouped_cuda)
 moefuse_emulate(LogitsAndGivenIds numerics_tests ServingTest.Logits*/cuda)
 moefuse_emulate(AmpereFp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda MOEFUSE_ARCH=sm_80)
