@@ -95,7 +95,7 @@ SANITIZE_PRESET := sanitize
 sanitize: build-tools
 	@tools/apt-install.sh $(SANITIZE_PACKAGES)
 	cmake --preset sanitize >/dev/null
-	cmake --build --preset sanitize --parallel $(JOBS)
+	cmake --build --preset $(SANITIZE_PRESET) --parallel $(JOBS)
 	$(FIXED_ADDRESSES) ctest --preset $(SANITIZE_PRESET) --parallel $(JOBS)
 
 record-fusions: build $(VENV)/.installed-test

@@ -11,7 +11,5 @@ target_include_directories(recorded_tests PRIVATE ${plugin})
 target_link_libraries(recorded_tests PRIVATE nlohmann_json::nlohmann_json)
 
 # The benchmark plans the same chains.
-if(NOT MOEFUSE_SANITIZE)
-  add_executable(planner_bench ${PROJECT_SOURCE_DIR}/bench/graph/planner.cpp)
-  target_link_libraries(planner_bench PRIVATE moefuse_test_graphs)
-endif()
+add_executable(planner_bench ${PROJECT_SOURCE_DIR}/bench/graph/planner.cpp)
+target_link_libraries(planner_bench PRIVATE moefuse_test_graphs)

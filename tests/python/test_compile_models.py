@@ -109,6 +109,7 @@ def by_expert(weights, ids):
     return ids.gather(-1, order), weights.gather(-1, order)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_router_fuses_from_its_own_code_once_for_every_t(family, device):
     block = make_block(family).to(device)
@@ -124,6 +125,7 @@ def test_a_router_fuses_from_its_own_code_once_for_every_t(family, device):
     assert counts == {("routing", "fused"): 1}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_a_bfloat16_block_fuses_with_a_dynamic_batch_and_length(family, device):
     block = make_block(family).to(device, torch.bfloat16)

@@ -61,6 +61,7 @@ def test_it_compiles_before_any_call_and_lets_go_of_old_weights():
     assert all(storage.expired() for storage in before)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("imports", ["moefuse, {}", "{}, moefuse"])
 def test_it_is_registered_whichever_is_imported_first(imports):
     code = f"""

@@ -41,7 +41,9 @@ def output_of(program, **variables):
     return subprocess.check_output(command, env=os.environ | ALLOCATOR | variables, text=True)
 
 
-@pytest.mark.parametrize("megabytes", [8, 32, 80])
+@pytest.mark.parametrize(
+    "megabytes", [32, *(pytest.param(m, marks=pytest.mark.full) for m in (8, 80))]
+)
 def test_running_out_is_an_error_that_leaves_the_layer_usable(megabytes):
     program = f"""
 before = layer(x[:64])

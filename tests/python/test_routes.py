@@ -52,6 +52,7 @@ def has_tape(model):
     return any(key.startswith("moefuse_") for module in model.modules() for key in vars(module))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family(name):
     model = build(name)

@@ -19,23 +19,22 @@ target_compile_definitions(gpu_emulator PRIVATE
   MOEFUSE_OPTIONS="${CMAKE_CURRENT_BINARY_DIR}/kernels","${CMAKE_CXX_COMPILER}","${PROJECT_SOURCE_DIR}/src","${PROJECT_SOURCE_DIR}/include","${PROJECT_SOURCE_DIR}/tests")
 
 function(moefuse_emulate name program filter)
-  add_test(NAME Emulated.${name} COMMAND ${program} --gtest_filter=${filter})
+  add_test(NAME ${name} COMMAND ${program} --gtest_filter=${filter})
   set(folder ${CMAKE_CURRENT_BINARY_DIR})
   set(variables LD_LIBRARY_PATH=${folder} MOEFUSE_NVRTC=${folder}/libcuda.so.1
                 MOEFUSE_CACHE_DIR=${folder}/cache MOEFUSE_REQUIRE_GPU=1 ${ARGN})
   # GoogleTest passes when its filter matches nothing.
-  set_tests_properties(Emulated.${name} PROPERTIES
+  set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "${variables}" FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endfunction()
 
-# What `make test` runs: each main loop in every width of tile, and each way into the kernel. One
+# Both kernels in every width of tile, and each way into them. One test
 # takes about ten seconds. `make test-emulated` has the other formats and options.
-moefuse_emulate(Fp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda)
-moefuse_emulate(Bf16 numerics_tests GpuOptionsTest.*/IdentitiesWithWeightOnInput_cuda)
-moefuse_emulate(Int4 numerics_tests GpuOptionsTest.*/Int4ZeroPoints_cuda)
-moefuse_emulate(SplitTiles numerics_tests GpuTilingTest.*/QuartersOfNibbles_cuda)
-moefuse_emulate(GroupedRouting numerics_tests RandomRouteTest.Matches*/sigmoid_8of256Grouped_cuda)
-moefuse_emulate(LogitsAndGivenIds numerics_tests ServingTest.Logits*/cuda)
-moefuse_emulate(AmpereFp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda MOEFUSE_ARCH=sm_80)
-moefuse_emulate(AmpereNvfp4 numerics_tests GpuOptionsTest.*/Nvfp4_cuda MOEFUSE_ARCH=sm_86)
-moefuse_emulate(Peers distributed_tests PeersTest.LayersWithAScale*)
+moefuse_emulate(Emulated.Fp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda)
+moefuse_emulate(Emulated.Int4 numerics_tests GpuOptionsTest.*/Int4ZeroPoints_cuda)
+moefuse_emulate(Emulated.SplitTiles numerics_tests GpuTilingTest.*/QuartersOfNibbles_cuda)
+moefuse_emulate(Emulated.GroupedRouting numerics_tests RandomRouteTest.Matches*/sigmoid_8of256Grouped_cuda)
+moefuse_emulate(Emulated.LogitsAndGivenIds numerics_tests ServingTest.Logits*/cuda)
+moefuse_emulate(Emulated.AmpereFp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda MOEFUSE_ARCH=sm_80)
+moefuse_emulate(Emulated.Peers distributed_tests PeersTest.LayersWithAScale*)
+moefuse_emulate(FullEmulated.AmpereNvfp4 numerics_tests GpuOptionsTest.*/Nvfp4_cuda MOEFUSE_ARCH=sm_86)
