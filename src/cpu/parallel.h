@@ -11,7 +11,7 @@ namespace moefuse::cpu {
 // Threads take `grain` indices at a time as they come free, which evens out unequal tasks and
 // unequal cores. `body` must not throw, and so must not allocate.
 template <typename Body>
-void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) {
+void parallel_for(std::int64_t count, [[maybe_unused]] std::int64_t grain, const Body& body) {
   with_team([&] {
 #pragma omp parallel for schedule(dynamic, grain) if (count > grain)
     for (std::int64_t index = 0; index < count; ++index) body(index);

@@ -108,7 +108,7 @@ struct Decoder<DType::kF8E4M3> : Codes<std::int8_t> {
 #pragma GCC unroll 4
     for (; done + 4 * kLanes <= count; done += 4 * kLanes) {
       largest = hn::Max(largest, hn::And(hn::LoadU(bytes, codes + done), hn::Set(bytes, 0x7F)));
-      for (const std::size_t i : {done, done + 2 * kLanes}) {
+      for (const std::size_t i : {done, done + std::size_t{2 * kLanes}}) {
         hn::Store(hn::And(e4m3_fields(halves, codes + i), hn::Set(halves, 0xBFFF)), halves,
                   out + i);
       }
