@@ -99,12 +99,12 @@ LayerSpec layer_in(const OtherFormat& format) {
   return spec;
 }
 
-// With the presets' FP8 and MXFP4, these reach each main loop.
+// With the presets' FP8 and MXFP4, this reaches each main loop.
 const OtherFormat kBf16 = {"Bf16", DType::kBF16};
-const OtherFormat kAwq = {
-    .name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true};
 const auto kOtherFormats = testing::Values(
-    kBf16, kAwq, OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
+    kBf16,
+    OtherFormat{.name = "Awq", .weights = DType::kI4x2, .scales = DType::kF16, .zero_points = true},
+    OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
     OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
     OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
     OtherFormat{"Nvfp4", DType::kF4E2M1x2, DType::kF8E4M3},
@@ -118,7 +118,7 @@ class FormatKernels : public testing::TestWithParam<OtherFormat> {
 };
 using FullFormatKernels = FormatKernels;
 
-INSTANTIATE_TEST_SUITE_P(, FormatKernels, testing::Values(kBf16, kAwq),
+INSTANTIATE_TEST_SUITE_P(, FormatKernels, testing::Values(kBf16),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, FullFormatKernels, kOtherFormats, testing::PrintToStringParamName());
 
@@ -152,7 +152,7 @@ TEST(FullOtherArchitectures, CompileWithoutSpills) {
   expect_clean_builds_on(kOtherArchitectures, checkpoint::preset_shapes("qwen3-30b"));
 }
 
-TEST(OtherArchitectures, FitTheLargestRouterIn99Kilobytes) {
+TEST(FullOtherArchitectures, FitTheLargestRouterIn99Kilobytes) {
   if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
   LayerSpec spec = checkpoint::preset_shapes("qwen3-30b");
   spec.routing = {.num_experts = kMaxExperts, .top_k = kMaxTopK};
