@@ -10,5 +10,6 @@ target_link_libraries(checkpoint_fuzzer PRIVATE checkpoint_fuzzer_entry -fsaniti
 # Without a corpus folder it keeps nothing, so each run starts from the seeds alone.
 file(GLOB seeds CONFIGURE_DEPENDS seeds/*)
 list(JOIN seeds "," seeds)
-add_test(NAME Fuzz.Checkpoint
-  COMMAND checkpoint_fuzzer -seed=1 -runs=1000 -timeout=60 -seed_inputs=${seeds})
+set(fuzz checkpoint_fuzzer -seed=1 -timeout=60 -seed_inputs=${seeds})
+add_test(NAME Fuzz.Briefly COMMAND ${fuzz} -runs=1000)
+add_test(NAME Fuzz.Checkpoint COMMAND ${fuzz} -runs=2000)
