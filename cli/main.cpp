@@ -24,6 +24,7 @@ constexpr int kMaxTokens = 1 << 24;
 struct Arguments {
   std::string model;
   std::optional<int> layer;
+  std::optional<std::string> activations;
   bool print_model = false;
   std::optional<std::string> downloaded_to;
   std::string device = "auto";
@@ -72,6 +73,11 @@ CLI::App* add_command(CLI::App& app, Arguments& arguments, const char* name, con
                    "The checkpoint's layer, counted from 0 (default: its first MoE layer)")
       ->type_name("N")
       ->transform(whole_number(0, checkpoint::kMaxLayers - 1));
+  command
+      ->add_option("--activations", arguments.activations,
+                   "fp8 gives MXFP4 weights 8-bit activations on Hopper")
+      ->type_name("FORMAT")
+      ->check(CLI::IsMember({"fp8"}).description(""));
   return command;
 }
 
@@ -172,7 +178,9 @@ void dispatch(const std::string& command, const Arguments& arguments) {
     return fmt::print("{}{}{}", arguments.model, '\0',
                       arguments.layer ? std::to_string(*arguments.layer) : "");
   }
-  const Model model(arguments.model, arguments.layer, arguments.downloaded_to);
+  std::optional<ActivationFormat> activations;
+  if (arguments.activations) activations = parse_activation_format(*arguments.activations);
+  const Model model(arguments.model, arguments.layer, arguments.downloaded_to, activations);
   if (command == "warm") return warm(model, arguments.dtype, arguments.architecture);
   const Placement placement = place(model.shapes(), arguments.device);
   if (command == "run") return run(model, placement, arguments.run);

@@ -11,6 +11,7 @@
 #include "core/fail.h"
 #include "core/parts.h"
 #include "core/threads.h"
+#include "core/validate.h"
 #include "cpu/backend.h"
 #include "cuda/launch/backend.h"
 #include "cuda/runtime/device.h"
@@ -29,8 +30,15 @@ Placement on_cpu(std::optional<std::string> why_not_gpu) {
 }  // namespace
 
 Model::Model(std::string name, std::optional<int> layer,
-             const std::optional<std::string>& downloaded_to)
+             const std::optional<std::string>& downloaded_to,
+             std::optional<ActivationFormat> activations)
     : name_(std::move(name)), folder_(downloaded_to.value_or(name_)) {
+  inspect(layer);
+  info_.shapes = with_activations(info_.shapes, activations);
+  validate(info_.shapes);
+}
+
+void Model::inspect(std::optional<int> layer) {
   // The user's own folder comes before a preset of the same name.
   const std::vector<std::string> presets = checkpoint::preset_names();
   if (std::ranges::count(presets, name_) > 0 && !checkpoint::is_present(name_ + "/config.json")) {
@@ -54,8 +62,9 @@ Model::Model(std::string name, std::optional<int> layer,
 
 LayerSpec Model::load(Device device) const {
   const Progress progress(is_preset() ? "making the weights" : "loading the weights");
-  return is_preset() ? checkpoint::make_preset(name_).to(device)
-                     : checkpoint::load_layer(folder_, layer_, device);
+  return with_activations(is_preset() ? checkpoint::make_preset(name_).to(device)
+                                      : checkpoint::load_layer(folder_, layer_, device),
+                          shapes().experts.activations);
 }
 
 Placement place(const LayerSpec& shapes, std::string_view device_name) {

@@ -13,8 +13,8 @@ namespace moefuse::cli {
 class Model {
  public:
   // `downloaded_to` is the folder of a model that is named as on the Hub.
-  Model(std::string name, std::optional<int> layer,
-        const std::optional<std::string>& downloaded_to);
+  Model(std::string name, std::optional<int> layer, const std::optional<std::string>& downloaded_to,
+        std::optional<ActivationFormat> activations);
 
   const std::string& name() const { return name_; }
   bool is_preset() const { return !layer_; }
@@ -28,6 +28,8 @@ class Model {
   LayerSpec load(Device device) const;
 
  private:
+  void inspect(std::optional<int> layer);
+
   std::string name_;
   std::string folder_;
   std::optional<int> layer_;

@@ -42,7 +42,8 @@ ExpertRange experts_of(Rank rank, int num_experts);
 
 /// Like `Layer::from_pretrained`, but it reads no other rank's experts.
 LayerSpec load_shard(const std::filesystem::path& folder, Rank rank,
-                     std::optional<int> layer = std::nullopt, Device device = {});
+                     std::optional<int> layer = std::nullopt, Device device = {},
+                     std::optional<ActivationFormat> activations = std::nullopt);
 
 /// The host's transport, such as NCCL or Gloo. Its work is ordered with the call's stream, and it
 /// throws if a rank does not answer in time.

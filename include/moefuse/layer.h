@@ -90,9 +90,11 @@ class Layer {
  public:
   explicit Layer(LayerSpec spec);
 
-  /// One layer of a checkpoint folder; without `layer`, its first MoE layer.
+  /// One layer of a checkpoint folder; without `layer`, its first MoE layer. `activations` are for
+  /// the routed experts, and for a shared one in MXFP4.
   static Layer from_pretrained(const std::filesystem::path& folder,
-                               std::optional<int> layer = std::nullopt, Device device = {});
+                               std::optional<int> layer = std::nullopt, Device device = {},
+                               std::optional<ActivationFormat> activations = std::nullopt);
 
   /// `x` and `out` are [T, H], both F32, F16 or BF16, and `out` may be `x`.
   void operator()(const Tensor& x, const Tensor& out, Stream stream = {},

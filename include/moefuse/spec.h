@@ -40,6 +40,13 @@ struct Activation {
   bool operator==(const Activation&) const = default;
 };
 
+/// A narrower format for the activations than the weights' would give them.
+enum class ActivationFormat : std::uint8_t { kFp8 };
+
+/// Reads "fp8".
+ActivationFormat parse_activation_format(std::string_view name);
+std::string to_string(ActivationFormat format);
+
 /// The experts' weights are borrowed: an update in place takes effect on the next call.
 ///
 /// F32, F16 and BF16 weights may be `transposed()` views. 8-bit and 4-bit weights have scales, and
@@ -92,6 +99,9 @@ struct ExpertsSpec {
   std::optional<Tensor> gate_up_global_scale = {};
   std::optional<Tensor> up_global_scale = {};
   std::optional<Tensor> down_global_scale = {};
+  /// FP8 activations for MXFP4 weights with E8M0 scales, at every batch size. Only Hopper has
+  /// them; other devices keep their wider ones. FP8 weights that get them anyway accept it too.
+  std::optional<ActivationFormat> activations = {};
 
   /// E, which leaves out the identity experts.
   int num_experts() const { return static_cast<int>(gate_up.shape[0]); }

@@ -21,7 +21,7 @@ from moefuse._unseen import check_inputs
 Array = TypeVar("Array")
 # The constructors' arguments that are neither tensors nor specs.
 _OPTIONS = {"format", "precise", "interleaved", "weight_on_input", "identity_experts"}
-_OPTIONS |= {"output_scale", "router_has_own_input"}
+_OPTIONS |= {"output_scale", "activations", "router_has_own_input"}
 
 
 def route(logits: Array, routing: Routing, selection_bias: Any = None) -> tuple[Array, Array]:
@@ -52,7 +52,8 @@ class Experts(Borrower):
     `gate_up` is [E, 2I, H] with the gate rows first, and `down` is [E, H, I]. Unquantised weights
     may be transposed views. Quantised ones have scales, whose shape tells their blocks; uint8
     scales are E8M0. All are borrowed: an update in place takes effect on the next call. `precise`
-    keeps activations at 16 bits or more with quantised weights.
+    keeps activations at 16 bits or more with quantised weights. `activations="fp8"` rounds them to
+    8 bits with "mxfp4" weights, which is faster on Hopper; other devices keep their wider ones.
 
     `format` names weights whose codes are packed along the last axis into integers. With
     `interleaved`, gate and up rows alternate. With `weight_on_input`, a slot adds
@@ -95,6 +96,7 @@ class Experts(Borrower):
         gate_up_global_scale: Any = None,
         up_global_scale: Any = None,
         down_global_scale: Any = None,
+        activations: str | None = None,
     ) -> None:
         self._borrow({name: value for name, value in locals().items() if name != "self"})
 
@@ -176,18 +178,20 @@ class Layer(Borrower):
         *,
         max_tokens: int | None = None,
         timeout: float = TIMEOUT_SECONDS,
+        activations: str | None = None,
     ) -> "Layer":
         """One layer of a checkpoint folder; without `layer`, its first MoE layer.
 
         A string like "owner/name" that is no folder is a model on the Hugging Face Hub, of which
         only this layer's shards are downloaded. `device` is "cpu", "cuda", "cuda:N", "auto" or a
         `torch.device`. With `group`, each rank reads only its own experts; see the class.
+        `activations` is as for `Experts`, and covers a shared expert only if that is MXFP4.
         """
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"folder: expected a path, got {type(folder).__name__}")
         loaded = cls.__new__(cls)
         place = None if is_alone(group, max_tokens) else place_in(group)
-        source = os.fsencode(folder_for(folder, layer)), layer, str(device)
+        source = os.fsencode(folder_for(folder, layer)), layer, str(device), activations
         if place is None:
             loaded._adopt(native.load_layer(*source))
         else:

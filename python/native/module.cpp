@@ -74,7 +74,8 @@ TVMFFIAny make_layer(Arguments& arguments) {
 TVMFFIAny load_layer(Arguments& arguments) {
   const std::string_view folder = arguments.text("folder");
   const std::optional<int> index = arguments.optional(&Arguments::integer, "layer");
-  return members_of(Layer::from_pretrained(folder, index, find_device(arguments.text("device"))));
+  const Device device = find_device(arguments.text("device"));
+  return members_of(Layer::from_pretrained(folder, index, device, read_activations(arguments)));
 }
 
 // The same memory under the dtype named, which has the same width.

@@ -150,8 +150,9 @@ TVMFFIAny read_shard(Arguments& arguments) {
   const Rank rank = read_rank(arguments);
   const std::string_view folder = arguments.text("folder");
   const std::optional<int> index = arguments.optional(&Arguments::integer, "layer");
+  const Device device = find_device(arguments.text("device"));
   return make_function(
-      Shard{rank, load_shard(folder, rank, index, find_device(arguments.text("device")))});
+      Shard{rank, load_shard(folder, rank, index, device, read_activations(arguments))});
 }
 
 TVMFFIAny quantize_rows(Arguments& arguments) {

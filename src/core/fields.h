@@ -36,7 +36,8 @@ MOEFUSE_FIELDS(Activation, name, alpha, up_bias, clamp, clamp_after, gate_cap, u
 MOEFUSE_FIELDS(ExpertsSpec, gate_up, down, activation, gate_up_scale, down_scale, gate_up_bias,
                down_bias, precise, interleaved, weight_on_input, identity_experts, up, up_bias,
                up_scale, expert_map, output_scale, gate_up_zero_point, up_zero_point,
-               down_zero_point, gate_up_global_scale, up_global_scale, down_global_scale)
+               down_zero_point, gate_up_global_scale, up_global_scale, down_global_scale,
+               activations)
 MOEFUSE_FIELDS(LayerSpec, router_weight, routing, experts, selection_bias, logit_bias, shared,
                shared_gate, expert_scale, expert_table, router_has_own_input)
 

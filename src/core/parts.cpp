@@ -79,6 +79,7 @@ std::vector<Projection> stored_projections(const ExpertsSpec& spec) {
 Bank::Bank(const ExpertsSpec& spec)
     : activation(spec.activation),
       precise(spec.precise),
+      asks_for_fp8(spec.activations == ActivationFormat::kFp8),
       weight_on_input(spec.weight_on_input),
       identity_experts(spec.identity_experts),
       num_ids(spec.num_ids()),
@@ -93,12 +94,22 @@ Bank::Bank(const ExpertsSpec& spec)
 }
 
 bool Bank::takes_fp8_activations() const {
-  const auto fits = [](const Projection& projection) {
+  const auto fits = [&](const Projection& projection) {
     const ScaleBlock block = projection.block.value_or(ScaleBlock{});
-    return block.columns >= projection.columns() ||
-           std::min(block.rows, block.columns) >= kScaleBlock;
+    if (projection.weights.dtype == DType::kF4E2M1x2) {
+      return asks_for_fp8 && block.rows == 1 && projection.scales.value().dtype == DType::kF8E8M0;
+    }
+    return projection.weights.dtype == DType::kF8E4M3 &&
+           (block.columns >= projection.columns() ||
+            std::min(block.rows, block.columns) >= kScaleBlock);
   };
-  return up.weights.dtype == DType::kF8E4M3 && !precise && fits(up) && fits(down);
+  return !precise && fits(up) && fits(down);
+}
+
+LayerSpec with_activations(LayerSpec spec, std::optional<ActivationFormat> format) {
+  spec.experts.activations = format;
+  if (spec.shared && spec.shared->down.dtype == DType::kF4E2M1x2) spec.shared->activations = format;
+  return spec;
 }
 
 Router::Router(const LayerSpec& spec)

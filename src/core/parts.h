@@ -48,8 +48,9 @@ struct Bank {
   int num_experts() const { return static_cast<int>(down.weights.shape[0]); }
   int hidden_width() const { return static_cast<int>(down.rows()); }
   int expert_width() const { return static_cast<int>(down.columns()); }
-  // Whether a GPU gives these experts 8-bit activations. Their products span 128 columns, so that
-  // takes FP8 weights with no narrower scales: blocks of 128 x 128 or more, or else whole rows.
+  // Whether Hopper gives these experts 8-bit activations. Their products span 128 columns, so that
+  // takes FP8 weights with no narrower scales: blocks of 128 x 128 or more, or else whole rows. If
+  // asked, MXFP4 gets them too, since FP8 holds its codes times their scales exactly.
   bool takes_fp8_activations() const;
 
   // Views of their own rows. Without a gate, `gate` is `up`.
@@ -60,12 +61,16 @@ struct Bank {
   std::optional<Projection> interleaved;
   Activation activation;
   bool precise;
+  bool asks_for_fp8;
   bool weight_on_input;
   int identity_experts;
   int num_ids;
   std::optional<Tensor> expert_map;
   float output_scale;
 };
+
+// A loaded layer as `from_pretrained` returns it.
+LayerSpec with_activations(LayerSpec spec, std::optional<ActivationFormat> format);
 
 // All that weighs a token's experts.
 struct Router {

@@ -10,6 +10,7 @@ namespace {
 // In the order of the enumerations.
 constexpr std::array kScoreNames = {"softmax", "sigmoid", "sqrt_softplus"};
 constexpr std::array kActivationNames = {"swiglu", "geglu", "geglu_tanh", "relu2", "situ"};
+constexpr std::array kActivationFormatNames = {"fp8"};
 
 std::string name_in(const auto& names, auto value, std::string_view field, std::string_view type) {
   if (static_cast<std::size_t>(value) < names.size()) return names[static_cast<int>(value)];
@@ -28,6 +29,15 @@ std::string to_string(Score score) { return name_in(kScoreNames, score, "score",
 
 std::string to_string(ActivationKind kind) {
   return name_in(kActivationNames, kind, "activation", "ActivationKind");
+}
+
+ActivationFormat parse_activation_format(std::string_view name) {
+  if (name == to_string(ActivationFormat::kFp8)) return ActivationFormat::kFp8;
+  fail("activations: expected fp8 or none, got '{}'", name);
+}
+
+std::string to_string(ActivationFormat format) {
+  return name_in(kActivationFormatNames, format, "activations", "ActivationFormat");
 }
 
 Activation Activation::named(std::string_view name) {

@@ -185,6 +185,18 @@ void check_map(const Argument& map, const ExpertsSpec& spec) {
   }
 }
 
+void check_activation_format(const ExpertsSpec& spec, const std::string& prefix) {
+  if (!spec.activations) return;
+  const std::string name = to_string(*spec.activations);
+  if (spec.precise) fail("{}activations: expected none beside precise, got {}", prefix, name);
+  const Bank bank(spec);
+  if (bank.takes_fp8_activations()) return;
+  fail(
+      "{}activations: {} is not implemented for these {} weights; it takes MXFP4 with E8M0 "
+      "scales in each row, or FP8 in blocks of 128 x 128 or whole rows",
+      prefix, name, bank.up.format().name);
+}
+
 // `prefix` tells the shared expert's arguments from the routed experts'.
 void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
   const std::string gate_up_name = prefix + "gate_up";
@@ -204,6 +216,7 @@ void check_experts(const ExpertsSpec& spec, const std::string& prefix) {
     fail("{}precise: not implemented for GGUF formats, whose activations have 8 bits", prefix);
   }
   validate_projections(spec, prefix);
+  check_activation_format(spec, prefix);
   const int experts = spec.num_experts();
   if (spec.identity_experts < 0 || spec.identity_experts > kMaxExperts - experts) {
     fail("{}identity_experts: expected 0 to {} beside {} experts, got {}", prefix,

@@ -122,6 +122,10 @@ TEST_P(CollectivesTest, GiveTheBitsOfOneDeviceWithEveryOption) {
   expect_same_bits(unusual_layer(), 4, DType::kF32);
 }
 
+TEST_P(CollectivesTest, GiveTheBitsOfOneDeviceInMxfp4WithFp8Activations) {
+  expect_same_bits(mxfp4_layer(), 3, DType::kBF16);
+}
+
 TEST_P(CollectivesTest, GiveTheBitsOfOneDeviceWithLogitsAScaleAndSkippedRows) {
   LayerSpec spec = scaled_layer();
   spec.router_weight = {};

@@ -131,6 +131,10 @@ TEST_P(PeersTest, LayersShareABufferAndGiveTheBitsOfOneDevice) {
   expect_same_bits({plain_layer(), unusual_layer()}, 2, 12);
 }
 
+TEST_P(PeersTest, Mxfp4WithFp8ActivationsGivesTheBitsOfOneDevice) {
+  expect_same_bits({mxfp4_layer()}, 2, 12);
+}
+
 TEST_P(PeersTest, LayersWithAScaleSkipRowsAsOneDeviceDoes) {
   const LayerSpec whole = scaled_layer().to(kGpu);
   const Tensor x = input(40);

@@ -41,6 +41,21 @@ LayerSpec unusual_layer() {
   return spec;
 }
 
+LayerSpec mxfp4_layer() {
+  LayerSpec spec = plain_layer();
+  const auto requantise = [](Tensor& weights, std::optional<Tensor>& scales) {
+    const Dims shape = weights.shape;
+    weights.dtype = DType::kF4E2M1x2;
+    weights = weights.slice(2, 0, shape[2] / 2);
+    scales = make_tensor(DType::kF8E8M0, {shape[0], shape[1], shape[2] / 32},
+                         {120, 122, 121, 119, 123, 120, 121});
+  };
+  requantise(spec.experts.gate_up, spec.experts.gate_up_scale);
+  requantise(spec.experts.down, spec.experts.down_scale);
+  spec.experts.activations = ActivationFormat::kFp8;
+  return spec;
+}
+
 LayerSpec scaled_layer() {
   LayerSpec spec = plain_layer();
   ExpertsSpec& experts = spec.experts;

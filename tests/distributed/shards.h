@@ -10,6 +10,8 @@ inline constexpr int kSpreadHidden = 288;
 LayerSpec plain_layer();
 // BF16 experts with every option that changes what crosses between ranks.
 LayerSpec unusual_layer();
+// `plain_layer` with routed experts in MXFP4, which ask for FP8 activations.
+LayerSpec mxfp4_layer();
 // `plain_layer` with gate and up apart, a scale on the routed sum and a gate on the shared expert.
 LayerSpec scaled_layer();
 

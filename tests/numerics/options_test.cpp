@@ -69,6 +69,25 @@ void add_zero_points(ExpertsSpec& spec) {
   fill(element(*spec.down_zero_point, {0, 2}), 16);
 }
 
+// After MXFP4. Groups of zeros get scales that are far from the others', in the first step of 128
+// and in the second. Where they are the larger, the real groups lie outside what FP8 spans.
+void spread_scales(ExpertsSpec& spec) {
+  const auto clear = [](const Tensor& weights, const Tensor& scales, int first, int end, int byte) {
+    fill(weights.slice(1, 16 * first, 16 * end), 0);
+    fill(scales.slice(1, first, end), byte);
+  };
+  for (const auto& [weights, scales] : {std::pair(spec.gate_up, spec.gate_up_scale.value()),
+                                        {spec.down, spec.down_scale.value()}}) {
+    const int groups = static_cast<int>(scales.shape[2]);
+    for (int expert = 0; expert < spec.num_experts(); ++expert) {
+      const int first = std::array{1, 0, groups - 1, groups - 1, 0}[expert];
+      const int count = expert == 1 ? 4 : 1;
+      clear(weights[expert].slice(0, 3, 70), scales[expert].slice(0, 3, 70), first, first + count,
+            std::array{158, 0, 0, 158, 0}[expert]);
+    }
+  }
+}
+
 // Gate and up get unlike global scales, and the others have both signs and are subnormal too.
 void nvfp4(ExpertsSpec& spec) {
   quantised(kF4E2M1x2, kF32, 1, 16)(spec);
@@ -147,7 +166,12 @@ void part_up(ExpertsSpec& spec) {
 
 void drop_gate_bias(ExpertsSpec& spec) { spec.gate_up_bias.reset(); }
 
-void keep_16_bits(ExpertsSpec& spec) { spec.precise = true; }
+void keep_16_bits(ExpertsSpec& spec) {
+  spec.precise = true;
+  spec.activations.reset();
+}
+
+void ask_for_fp8(ExpertsSpec& spec) { spec.activations = ActivationFormat::kFp8; }
 
 void weigh_input(ExpertsSpec& spec) { spec.weight_on_input = true; }
 
@@ -216,6 +240,17 @@ std::vector<Options> chosen_options() {
       {"Mxfp4", {mxfp4}},
       {"Mxfp4BesideFp8", {}, kF8E4M3, [=](LayerSpec& spec) { mxfp4(spec.experts); }},
       {"Mxfp4Interleaved", {mxfp4, activation("swigluoai"), interleave}},
+      {"Mxfp4WithFp8", {mxfp4, ask_for_fp8}},
+      {"Mxfp4WithFp8AndSpreadScales", {mxfp4, spread_scales, ask_for_fp8}},
+      {"Mxfp4WithFp8Interleaved", {mxfp4, ask_for_fp8, activation("swigluoai"), interleave}},
+      {"Mxfp4WithFp8WithoutGate", {activation("relu2"), mxfp4, ask_for_fp8, weigh_input}},
+      {"Mxfp4WithFp8BesideFp8",
+       {},
+       kF8E4M3,
+       [=](LayerSpec& spec) {
+         mxfp4(spec.experts);
+         ask_for_fp8(spec.experts);
+       }},
       {"Int4", {quantised(kI4x2, kBF16, 1, 32)}},
       {"Int4Groups128", {quantised(kI4x2, kF16, 1, 128)}},
       {"Int4ZeroPoints", {quantised(kI4x2, kBF16, 1, 32), add_zero_points}},
@@ -348,6 +383,14 @@ std::vector<Tiling> tilings() {
           {"QuartersOfBytes", shape(3, 1, 416, 96, 96), quantised(kI8, kBF16, 1, 32), "10", {1, 9}},
           {"SplitFp8", shape(3, 1, 1120, 96, 112), fp8, "", {1, 2, 7, 64}},
           {"RunsOfInt4", shape(6, 2, 1184, 96), quantised(kI4x2, kBF16, 1, 32), "2", {1, 9, 200}},
+          {"RunsOfMxfp4WithFp8",
+           shape(6, 2, 1184, 96),
+           [=](ExpertsSpec& spec) {
+             mxfp4(spec);
+             ask_for_fp8(spec);
+           },
+           "2",
+           {1, 9, 200, 400}},
           {"RunsOfFp8", shape(6, 2, 1184, 96, 96), fp8, "2", {1, 9, 200, 400}}};
 }
 

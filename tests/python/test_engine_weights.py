@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import moefuse
-from moefuse._engines import Declined, enabled
+from moefuse._engines import Declined, activations, enabled
 from moefuse._engines.binding import Binding
 from moefuse._engines.parts import in_parts, longest_part
 from moefuse._engines.report import summary
@@ -27,6 +27,13 @@ def test_a_misspelt_switch_is_an_error(monkeypatch):
     monkeypatch.setenv("MOEFUSE_ENABLE", "yes please")
     with pytest.raises(ValueError, match="MOEFUSE_ENABLE: expected 1 or 0"):
         enabled()
+
+
+def test_the_activations_are_fp8_or_nothing(monkeypatch):
+    assert activations() is None
+    monkeypatch.setenv("MOEFUSE_ACTIVATIONS", "int8")
+    with pytest.raises(ValueError, match="MOEFUSE_ACTIVATIONS: expected fp8 or nothing"):
+        activations()
 
 
 def test_the_switch_imports_nothing_heavy():

@@ -3,6 +3,7 @@
 import os
 
 SWITCH = "MOEFUSE_ENABLE"
+ACTIVATIONS = "MOEFUSE_ACTIVATIONS"
 _MEANINGS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
@@ -14,4 +15,14 @@ def enabled() -> bool:
     value = os.environ.get(SWITCH, "")
     if value.lower() not in _MEANINGS:
         raise ValueError(f"{SWITCH}: expected 1 or 0, got {value!r}")
+    if _MEANINGS[value.lower()]:
+        activations()  # A wrong value is refused before the model loads.
     return _MEANINGS[value.lower()]
+
+
+def activations() -> str | None:
+    """Those that the operator has chosen for MXFP4 weights."""
+    value = os.environ.get(ACTIVATIONS, "")
+    if value not in ("", "fp8"):
+        raise ValueError(f"{ACTIVATIONS}: expected fp8 or nothing, got {value!r}")
+    return value or None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from moefuse._engines import Declined
+from moefuse._engines import ACTIVATIONS, Declined, activations
 from moefuse._layer import Experts
 from moefuse._spec import Activation
 
@@ -24,6 +24,7 @@ _BLOCK_COLUMNS = (32, 64, 128)
 # Two nibbles that each stand for 0.
 _INT4_ZEROS = 0x88
 _NVFP4_BLOCK = (1, 16)
+_HOPPER = (9, 0)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,14 @@ class Recipe:
         return self.is_packed or self.format == "int8"
 
     def describe(self, module: Any) -> str:
+        text = self._describe_format(module)
+        if activations() is None:
+            return text
+        if self.format == "mxfp4" and _is_on_hopper(getattr(module, self.names()["down"])):
+            return f"{text} with FP8 activations"
+        return f"{text} ({ACTIVATIONS} is for mxfp4 on Hopper)"
+
+    def _describe_format(self, module: Any) -> str:
         """The library finds the activations' scales itself, or keeps them at 16 bits."""
         if self.format == "nvfp4" or (self.format, self.weight) == ("int8", "weight"):
             return f"{self.format} with 16-bit activations"
@@ -98,6 +107,7 @@ class Recipe:
         return Experts(
             activation=self.activation,
             precise=self.precise,
+            activations=activations() if self.format == "mxfp4" else None,
             interleaved=self.interleaved,
             weight_on_input=self.weight_on_input,
             **arguments,
@@ -161,6 +171,10 @@ def compressed_nvfp4() -> Recipe:
         global_scale="weight_global_scale",
         repacked_from="compressed-nvfp4",
     )
+
+
+def _is_on_hopper(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == _HOPPER
 
 
 def _extended(tensor: torch.Tensor, axis: int, extra: int, fill: int = 0) -> torch.Tensor:

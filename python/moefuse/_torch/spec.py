@@ -35,6 +35,7 @@ class ExpertsOptions:
     identity_experts: int = 0
     output_scale: float = 1.0
     transposed: bool = False
+    activations: str | None = None
 
 
 @dataclass(frozen=True)

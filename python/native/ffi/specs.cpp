@@ -93,6 +93,8 @@ class Fields {
       field = parse_score(value.text(name));
     } else if constexpr (std::is_same_v<Field, ActivationKind>) {
       field = Activation::named(value.text("activation")).kind;
+    } else if constexpr (std::is_same_v<Field, ActivationFormat>) {
+      field = parse_activation_format(value.text(name));
     } else if constexpr (std::is_same_v<Field, bool>) {
       field = value.boolean(name);
     } else if constexpr (std::is_same_v<Field, int>) {
@@ -120,6 +122,11 @@ template Routing read_spec(Arguments&);
 template Activation read_spec(Arguments&);
 template ExpertsSpec read_spec(Arguments&);
 template LayerSpec read_spec(Arguments&);
+
+std::optional<ActivationFormat> read_activations(Arguments& arguments) {
+  if (arguments.skip_none()) return std::nullopt;
+  return parse_activation_format(arguments.text("activations"));
+}
 
 DType read_input_dtype(Arguments& arguments) {
   const std::string_view name = arguments.text("dtype");

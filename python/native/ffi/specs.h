@@ -12,5 +12,6 @@ template <typename Spec>
 Spec read_spec(Arguments& arguments);
 
 DType read_input_dtype(Arguments& arguments);
+std::optional<ActivationFormat> read_activations(Arguments& arguments);
 
 }  // namespace moefuse::python

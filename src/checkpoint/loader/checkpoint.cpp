@@ -1,6 +1,7 @@
 #include "checkpoint/loader/checkpoint.h"
 
 #include "checkpoint/loader/layer_reader.h"
+#include "core/parts.h"
 #include "core/validate.h"
 #include "moefuse/layer.h"
 
@@ -81,12 +82,13 @@ LayerInfo inspect_layer(const fs::path& folder, std::optional<int> layer) {
           .shared_width = description.shared_width};
 }
 
-LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank) {
+LayerSpec load_layer(const fs::path& folder, std::optional<int> layer, Device device, Rank rank,
+                     std::optional<ActivationFormat> activations) {
   const Description description = describe_folder(folder, layer);
   LayerReader reader(description, folder);
   // Finds any fault before gigabytes are copied.
-  checked_shapes(folder, reader);
-  return reader.read(device, rank);
+  validate(with_activations(checked_shapes(folder, reader), activations));
+  return with_activations(reader.read(device, rank), activations);
 }
 
 std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<int> layer) {
@@ -99,13 +101,13 @@ std::vector<std::string> files_for_layer(const fs::path& folder, std::optional<i
 }  // namespace checkpoint
 
 LayerSpec load_shard(const std::filesystem::path& folder, Rank rank, std::optional<int> layer,
-                     Device device) {
-  return checkpoint::load_layer(folder, layer, device, rank);
+                     Device device, std::optional<ActivationFormat> activations) {
+  return checkpoint::load_layer(folder, layer, device, rank, activations);
 }
 
 Layer Layer::from_pretrained(const std::filesystem::path& folder, std::optional<int> layer,
-                             Device device) {
-  return Layer(checkpoint::load_layer(folder, layer, device));
+                             Device device, std::optional<ActivationFormat> activations) {
+  return Layer(checkpoint::load_layer(folder, layer, device, {}, activations));
 }
 
 }  // namespace moefuse

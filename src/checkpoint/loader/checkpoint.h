@@ -36,7 +36,7 @@ struct LayerInfo {
 LayerInfo inspect_layer(const std::filesystem::path& folder, std::optional<int> layer);
 
 LayerSpec load_layer(const std::filesystem::path& folder, std::optional<int> layer, Device device,
-                     Rank rank = {});
+                     Rank rank = {}, std::optional<ActivationFormat> activations = std::nullopt);
 
 // The safetensors files that the layer needs, relative to `folder`. So that a download can be
 // planned, this reads only the configs and, if the model has one, the index.

@@ -23,7 +23,7 @@ MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, 
   MatrixWeights matrix{};
   const Tensor stored = is_transposed(boxed) ? boxed.transposed() : projection.weights;
   if (in_boxes) {
-    matrix.map = box_map(stored, is_transposed(boxed) ? kColumnBoxSide : kHalfRows, form);
+    matrix.map = box_map(stored, is_transposed(boxed) ? kColumnBoxSide : box_rows(form), form);
   } else {
     const std::int64_t bytes = size_of(stored.dtype);
     matrix.bytes = {static_cast<const char*>(stored.data), stored.strides[0] * bytes,
@@ -36,13 +36,22 @@ MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, 
     matrix.scale_row_shift = shift_for(projection.block.value().rows, scales->shape[1]);
     matrix.scale_column_shift = shift_for(projection.block.value().columns, scales->shape[2]);
   }
-  matrix.bias = matrix_of(projection.bias);
-  if (projection.bias) matrix.bias_stride = projection.bias->strides[1];
+  if (const std::optional<Tensor>& bias = projection.bias) {
+    matrix.bias = bias->data;
+    matrix.bias_type = bias->dtype;
+    matrix.bias_expert_stride = bias->strides[0];
+    matrix.bias_stride = bias->strides[1];
+  }
   if (projection.zero_points)
     matrix.zero_points = static_cast<const std::uint8_t*>(projection.zero_points->data);
   if (projection.global_scale) {
     matrix.global_scales = static_cast<const float*>(projection.global_scale->data);
-    matrix.global_scale_stride = static_cast<int>(projection.global_scale->strides[0]);
+    matrix.extra_expert_stride = projection.global_scale->strides[0];
+  }
+  if (form == RowForm::kFp8ForNibbles) {
+    matrix.codes = static_cast<const char*>(stored.data);
+    matrix.extra_expert_stride = stored.strides[0];
+    matrix.codes_row_stride = static_cast<int>(stored.strides[1] / 16);
   }
   return matrix;
 }
@@ -65,7 +74,7 @@ bool has_aligned_rows(const Tensor& tensor, int bytes) {
   return std::bit_cast<std::uintptr_t>(tensor.data) % bytes == 0;
 }
 
-TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form) {
+TensorMapBytes box_map(const Tensor& tensor, int rows, RowForm form) {
   const int last = tensor.rank() - 1;
   const std::int64_t element = size_of(tensor.dtype);
   std::array<std::uint64_t, 3> sizes = {static_cast<std::uint64_t>(tensor.shape[last] * element)};
@@ -78,9 +87,9 @@ TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form) {
     strides[i] = sizes[i + 1] == 1 ? packed : tensor.strides[axis] * element;
   }
   const std::array<std::uint32_t, 3> box = {static_cast<std::uint32_t>(step_bytes(form)),
-                                            static_cast<std::uint32_t>(box_rows), 1};
+                                            static_cast<std::uint32_t>(rows), 1};
   // Short rows of 4-bit weights seldom end on a line, and the excess would be read twice.
-  const L2Fetch fetch = form == RowForm::kBf16ForNibbles ? L2Fetch::kLine : L2Fetch::kTwoLines;
+  const L2Fetch fetch = is_for_nibbles(form) ? L2Fetch::kLine : L2Fetch::kTwoLines;
   return std::bit_cast<TensorMapBytes>(
       make_tensor_map(tensor.device.index, tensor.data, sizes, strides, box, fetch));
 }

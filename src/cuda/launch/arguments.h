@@ -17,7 +17,7 @@ bool has_aligned_rows(const Tensor& tensor, int bytes = 16);
 
 // Aligned rows of rank 2 or 3, to be read in boxes of `box_rows` rows by what one step of `form`
 // takes.
-TensorMapBytes box_map(const Tensor& tensor, int box_rows, RowForm form = RowForm::kBf16);
+TensorMapBytes box_map(const Tensor& tensor, int rows, RowForm form = RowForm::kBf16);
 
 BankWeights bank_weights(const Bank& bank, bool in_boxes);
 

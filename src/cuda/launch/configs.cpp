@@ -21,7 +21,9 @@ BankConfig bank_config(const Bank& bank) {
     return ProjectionConfig{
         .layout = is_transposed(projection.weights) ? transposed : WeightLayout::kRows,
         .scale = matrix_of(projection.scales).dtype,
-        .scales_whole_rows = bank.takes_fp8_activations() && projection.block->rows < kScaleBlock};
+        .scales_whole_rows =
+            row_form(bank) == RowForm::kFp8 && projection.block->rows < kScaleBlock,
+        .scales_each_row = is_for_nibbles(row_form(bank)) && projection.block->rows == 1};
   };
   return {.width = bank.expert_width(),
           .kind = {.weights = bank.up.weights.dtype,
@@ -52,10 +54,10 @@ LayerParts for_target(LayerParts parts, const Target& target) {
 }
 
 RowForm row_form(const Bank& bank) {
-  if (bank.takes_fp8_activations()) return RowForm::kFp8;
+  const bool has_nibbles = values_per_element(bank.up.weights.dtype) == 2;
+  if (bank.takes_fp8_activations()) return has_nibbles ? RowForm::kFp8ForNibbles : RowForm::kFp8;
   if (!bank.up.format().is_quantised()) return RowForm::kBf16;
-  return values_per_element(bank.up.weights.dtype) == 2 ? RowForm::kBf16ForNibbles
-                                                        : RowForm::kBf16ForBytes;
+  return has_nibbles ? RowForm::kBf16ForNibbles : RowForm::kBf16ForBytes;
 }
 
 RouterConfig router_config(const Router& router, CallKind call) {

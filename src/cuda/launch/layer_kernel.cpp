@@ -19,6 +19,15 @@ constexpr int kWarmSteps = 4;
 // With fewer items than this, the blocks would end too far apart.
 constexpr int kFewestItemsPerBlock = 6;
 
+// Whether x lies just as its copy in the workspace would. `out` may still be x, since the combine
+// starts after the last gather.
+bool can_gather_from_x(const KernelConfig& config, const Matrix& x) {
+  const ExpertsConfig& experts = config.experts;
+  return experts.routed.kind.rows == RowForm::kBf16 && experts.shared.kind.rows == RowForm::kBf16 &&
+         experts.peers.ranks == 0 && config.input.x == DType::kBF16 && config.input.aligned &&
+         experts.hidden % kGroupValues == 0 && x.row_stride == experts.hidden;
+}
+
 }  // namespace
 
 LayerKernel::LayerKernel(int device, const Target& target, const KernelConfig& config,
@@ -39,6 +48,14 @@ void LayerKernel::plan_experts(LayerParams& params) const {
   params.input_items =
       smaller(ceil_div(groups, kLayerWarps * kGroupsPerWarp), 2 * multiprocessors_);
 
+  params.converts_x = !can_gather_from_x(config_, params.x);
+  if (!params.converts_x) {
+    for (BankBuffers& bank : params.workspace.banks)
+      bank.input.values = static_cast<std::uint8_t*>(params.x.data);
+    if (!config_.input.has_shared_gate()) params.input_items = 0;
+  }
+  params.prepare_items = params.logits_tiles + params.input_items;
+
   // The peers are taken to bring as many tokens.
   const int ranks = config_.experts.peers.ranks;
   const int slots = params.tokens * config_.routing.top_k * larger(ranks, 1);
@@ -46,8 +63,10 @@ void LayerKernel::plan_experts(LayerParams& params) const {
   const bool has_many = slots > kNarrowTileSlotsPerExpert * experts;
   const bool has_one_tile_each = slots <= kOneTileSlotsPerExpert * experts;
   // Pairs read each weight from L2 once for both. With one token they share nothing, but measure up
-  // to 1 us faster.
-  params.paired = is_hopper_ && (has_many || params.tokens == 1) && multiprocessors_ > 1;
+  // to 1 us faster. Expanding MXFP4 to FP8 takes so long that a pair only waits for its fuller
+  // tile.
+  const bool shares = has_many && config_.experts.routed.kind.rows != RowForm::kFp8ForNibbles;
+  params.paired = is_hopper_ && (shares || params.tokens == 1) && multiprocessors_ > 1;
   // With more, the activations fill L2, and streamed lines leave it before they are used.
   params.streams_weights = has_one_tile_each;
   // Where an expert has one tile, a pair has nothing to share unless that is cut in two.

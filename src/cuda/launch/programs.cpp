@@ -35,7 +35,7 @@ std::string braced(const Fields&... fields);
 
 MOEFUSE_LITERAL(math::ActivationParams, alpha, up_bias, has_clamp, clamp, clamp_after)
 MOEFUSE_LITERAL(ActivationConfig, formula, swiglu, gate_cap, up_cap)
-MOEFUSE_LITERAL(ProjectionConfig, layout, scale, scales_whole_rows)
+MOEFUSE_LITERAL(ProjectionConfig, layout, scale, scales_whole_rows, scales_each_row)
 MOEFUSE_LITERAL(BankKind, weights, rows, gate_up, down, activation, weight_on_input, zero_points)
 MOEFUSE_LITERAL(BankConfig, width, kind)
 MOEFUSE_LITERAL(PeersConfig, ranks, max_tokens)

@@ -28,7 +28,7 @@ class Carver {
 
   Rows take_rows(RowForm form, int rows, int width) {
     return {take<std::uint8_t>(rows, row_bytes(form, width)),
-            take<float>(form == RowForm::kFp8 ? rows : 0, scale_pitch(width))};
+            take<float>(is_fp8(form) ? rows : 0, scale_pitch(width))};
   }
 
   std::size_t used() const { return used_; }

@@ -59,6 +59,9 @@ struct Block {
   std::vector<Warp> warps;
   std::map<std::uint32_t, MemoryBarrier> barriers;
   std::array<Meeting, 16> named_barriers;
+  // At each of those: whether a thread has voted no so far, and whether one did in the last vote.
+  std::array<bool, 16> has_veto{};
+  std::array<bool, 16> had_veto{};
   std::vector<Block*> cluster;
   Meeting cluster_meeting;
   unsigned rank = 0;

@@ -57,6 +57,7 @@ void copy_vector(Arguments& a) {
 }
 
 void arrive_after_copies(Arguments& a) {
+  if (a.opcode().find("noinc") == std::string::npos) ++barrier_at(a.word(0)).pending;
   self().copies_due = later(
       [copies = std::exchange(self().copies, {}), &barrier = barrier_at(a.word(0))] {
         for (const Action& land : copies) land();
@@ -94,6 +95,15 @@ void try_wait(Arguments& a) {
   a.set(0, 1);
 }
 
+void vote_in_block(Arguments& a) {
+  Block& block = *self().block;
+  const std::uint32_t id = a.word(1);
+  block.has_veto.at(id) |= a.bits(3) == 0;
+  meet(block.named_barriers[id], static_cast<int>(a.word(2)),
+       [&] { block.had_veto[id] = std::exchange(block.has_veto[id], false); });
+  a.set(0, !block.had_veto[id]);
+}
+
 void sync_block(Arguments& a) {
   Block& block = *self().block;
   meet(block.named_barriers.at(a.word(0)),
@@ -108,6 +118,7 @@ std::vector<Definition> memory_instructions() {
        "barrier.cluster.arrive.aligned",
        [](Arguments&) {}},
       {"bar.sync", sync_block},
+      {"bar.red.and.pred", vote_in_block},
       {"barrier.cluster.wait.aligned",
        [](Arguments&) {
          const std::vector<Block*>& cluster = self().block->cluster;
@@ -124,7 +135,7 @@ std::vector<Definition> memory_instructions() {
        [](Arguments& a) { update(barrier_at(a.word(1)), 1, static_cast<int>(a.word(2))); }},
       {"mbarrier.(try|test)_wait.parity.*", try_wait},
       {"cp.async.c[ag].*", copy_vector},
-      {"cp.async.mbarrier.arrive.noinc.*", arrive_after_copies},
+      {"cp.async.mbarrier.arrive.*", arrive_after_copies},
       {"cp.async.wait_all",
        [](Arguments&) {
          for (const Action& land : std::exchange(self().copies, {})) land();

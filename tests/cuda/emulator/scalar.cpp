@@ -34,6 +34,25 @@ void move_word(Arguments& a) {
   a.set(1, a.bits(2) >> 16);
 }
 
+void add_byte_products(Arguments& a) {
+  std::uint32_t sum = a.word(3);
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (a.word(1) >> shift & 0xFF) * static_cast<std::int8_t>(a.word(2) >> shift);
+  a.set(0, sum);
+}
+
+// A selector's top bit fills the byte with its sign.
+void permute_bytes(Arguments& a) {
+  const Bits table = Bits{a.word(2)} << 32 | a.word(1);
+  Bits result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const Bits selector = a.word(3) >> 4 * i;
+    const Bits byte = table >> 8 * (selector % 8) & 0xFF;
+    result |= ((selector & 8) != 0 ? byte / 128 * 0xFF : byte) << 8 * i;
+  }
+  a.set(0, result);
+}
+
 void look_up_bits(Arguments& a) {
   Bits result = 0;
   for (int bit = 0; bit < 32; ++bit) {
@@ -68,6 +87,8 @@ std::vector<Definition> scalar_instructions() {
        }},
       {"mov.b32", move_word},
       {"lop3.b32", look_up_bits},
+      {"dp4a.u32.s32", add_byte_products},
+      {"prmt.b32", permute_bytes},
       {"setp.ne.b32", [](Arguments& a) { a.set(0, a.word(1) != a.word(2)); }},
       {"selp.u32", [](Arguments& a) { a.set(0, a.bits(a.bits(3) != 0 ? 1 : 2)); }},
       {"sqrt.approx.f32", [](Arguments& a) { a.set_real(0, std::sqrt(a.real(1))); }},

@@ -71,6 +71,7 @@ struct OtherFormat {
   bool precise = false;
   bool transposed = false;
   bool zero_points = false;
+  std::optional<ActivationFormat> activations = {};
 
   friend std::ostream& operator<<(std::ostream& stream, const OtherFormat& format) {
     return stream << format.name;
@@ -95,6 +96,7 @@ LayerSpec layer_in(const OtherFormat& format) {
   change(spec.experts.down, spec.experts.down_scale);
   if (format.zero_points) spec.experts.gate_up_zero_point = spec.experts.gate_up_scale;
   spec.experts.precise = format.precise;
+  spec.experts.activations = format.activations;
   spec.experts.interleaved = format.transposed;
   return spec;
 }
@@ -107,6 +109,10 @@ const auto kOtherFormats = testing::Values(
     OtherFormat{.name = "TransposedF16", .weights = DType::kF16, .transposed = true},
     OtherFormat{.name = "Precise", .weights = DType::kF8E4M3, .precise = true},
     OtherFormat{"Mxfp4", DType::kF4E2M1x2, DType::kF8E8M0},
+    OtherFormat{.name = "Mxfp4WithFp8",
+                .weights = DType::kF4E2M1x2,
+                .scales = DType::kF8E8M0,
+                .activations = ActivationFormat::kFp8},
     OtherFormat{"Nvfp4", DType::kF4E2M1x2, DType::kF8E4M3},
     OtherFormat{"Int8", DType::kI8, DType::kF16}, OtherFormat{"Int4", DType::kI4x2, DType::kBF16});
 

@@ -161,6 +161,20 @@ def test_says_that_it_leaves_out_static_input_scales():
     assert description == "fp8 without its static input scales, experts alone"
 
 
+def test_the_variable_gives_mxfp4_fp8_activations_on_hopper(monkeypatch):
+    monkeypatch.setenv("MOEFUSE_ACTIVATIONS", "fp8")
+    (config, checkpoint), arguments = make("mxfp4"), call()
+    block = running(config, checkpoint)
+    description = block.experts.moefuse.description()
+    error = worst_error(block(*arguments), checkpoint.expected(*arguments))
+    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9:
+        assert description == "mxfp4 with FP8 activations, experts alone"
+        assert BOUND < error < FP8_BOUND
+    else:
+        assert description == "mxfp4 (MOEFUSE_ACTIVATIONS is for mxfp4 on Hopper), experts alone"
+        assert error < BOUND
+
+
 def summed_over_ranks(kind, size, config, checkpoint, arguments, **options):
     total = 0
     for rank in range(size):

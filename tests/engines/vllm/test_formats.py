@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from checkpoints import BOUND, worst_error
-from harness import IS_OLD, as_rank, expected, join_alone, load, tokens
+from harness import DEVICE, IS_OLD, as_rank, expected, join_alone, load, tokens
 from models import Model
 
 GATE, LOGITS = "gate, top-k and experts", "top-k and experts"
@@ -58,6 +58,24 @@ def test_a_layer_meets_float64_before_and_after_a_reload(tmp_path, dirty_memory,
     assert worst_error(loaded(x), expected(other, x)) < BOUND
     # A captured graph goes on reading these.
     assert addresses(loaded) == before
+
+
+def check_fp8_activations(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("MOEFUSE_ACTIVATIONS", "fp8")
+    model = CASES[name][0]
+    loaded, x = load(model, tmp_path), tokens(model)
+    error = worst_error(loaded(x), expected(model, x))
+    if name == "gpt_oss" and DEVICE.type == "cuda" and torch.cuda.get_device_capability()[0] == 9:
+        assert "mxfp4 with FP8 activations" in loaded.line
+        assert BOUND < error < 0.1
+    else:
+        assert "(MOEFUSE_ACTIVATIONS is for mxfp4 on Hopper)" in loaded.line
+        assert error < BOUND
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "int4"])
+def test_the_line_says_where_fp8_activations_apply(tmp_path, monkeypatch, name):
+    check_fp8_activations(tmp_path, monkeypatch, name)
 
 
 @pytest.mark.parametrize("name", ["int4", "odd_fp8_channel", "zero_points", "awq", "nvfp4"])

@@ -8,7 +8,7 @@ import torch
 from checkpoints import BOUND, worst_error
 from harness import DEVICE, as_rank, expected, join_alone, load, tokens
 from test_features import BIAS, LOGITS, MODEL, ROUTINGS, X
-from test_formats import CASES
+from test_formats import CASES, check_fp8_activations
 from test_other_writers import OTHERS
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU and the whole of vLLM")
@@ -48,6 +48,10 @@ def test_routing_is_that_of_vllms_kernels(tmp_path, options):
     with torch.compiler.set_stance("force_eager"):
         weights, ids = loaded.runner.router.select_experts(X.to(DEVICE), LOGITS.to(DEVICE))
     assert worst_error(loaded(X), MODEL.block().experts.expected(X, ids, weights)) < BOUND
+
+
+def test_the_variable_gives_mxfp4_fp8_activations_on_hopper(tmp_path, monkeypatch):
+    check_fp8_activations(tmp_path, monkeypatch, "gpt_oss")
 
 
 def test_a_declined_layer_runs_on_vllms_kernels(tmp_path):

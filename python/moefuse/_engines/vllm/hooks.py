@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER, BaseModelLoader
 
-from moefuse._engines import SWITCH, Declined
+from moefuse._engines import ACTIVATIONS, SWITCH, Declined, activations
 from moefuse._engines.report import summary
 from moefuse._engines.vllm.forward import plan_of
 from moefuse._engines.vllm.method import FusedMethod, fused_method
@@ -35,6 +35,7 @@ def install() -> None:
     # for. Ray also copies them to its workers.
     version = metadata.version("moefuse")
     envs.environment_variables[SWITCH] = lambda: version
+    envs.environment_variables[ACTIVATIONS] = activations
 
 
 def report(model: Any) -> str:

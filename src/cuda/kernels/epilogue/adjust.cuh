@@ -18,7 +18,7 @@ MOEFUSE_INLINE void apply_by_row(Sums& sums, Relay& relay, Fetch fetch, Apply ap
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     sums.halves[half].for_each([&](float& sum, int lower, int octet, int odd) {
-      apply(sum, relay[half][sums.weight_row(lower, octet, odd)]);
+      apply(sum, relay[half][sums.weight_row(lower, octet, odd, thread_index())]);
     });
   }
 }
@@ -58,15 +58,14 @@ MOEFUSE_INLINE void adjust(Sums& sums, const LayerParams& params, const Board& b
   if constexpr (F::kKind.weight_on_input) {
     if (!tile.is_down()) weigh_input(sums, params, board, relay, tile);
   }
-  const auto has_bias = [&](int half) {
-    return F::matrix(params, tile, half).bias.data != nullptr;
-  };
+  const auto has_bias = [&](int half) { return F::matrix(params, tile, half).bias != nullptr; };
   if (kExperts.has_bias && (has_bias(0) || has_bias(1))) {
     const auto bias = [&](int half, int row) {
       if (!has_bias(half)) return 0.0F;
       const MatrixWeights& weights = F::matrix(params, tile, half);
       row = min(F::first_row(tile, half) + row, tile.weight_rows() - 1);
-      return load_float(weights.bias, tile.expert, row * weights.bias_stride);
+      return load_float({weights.bias, weights.bias_expert_stride, weights.bias_type}, tile.expert,
+                        row * weights.bias_stride);
     };
     apply_by_row(sums, relay, bias, [](float& sum, float value) { sum += value; });
   }

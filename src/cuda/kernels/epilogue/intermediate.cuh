@@ -29,13 +29,14 @@ MOEFUSE_INLINE float activate(float gate, float up) {
 // The group whose up rows are half `half` of the tile.
 template <typename F, typename Sums>
 struct IntermediateGroup {
-  MOEFUSE_INLINE float value(int lower, int octet, int odd) const {
+  MOEFUSE_INLINE float value(int lower, int octet, int odd,
+                             uint32_t thread = thread_index()) const {
     constexpr bool kRagged =
         kExperts.routed.width % kHalfRows != 0 || kExperts.shared.width % kHalfRows != 0;
     const float result =
         activate<F>(sums.halves[0].at(lower, octet, odd), sums.halves[half].at(lower, octet, odd));
     // Rows past I were read as zero bytes, which in some formats are not zeros.
-    const int column = F::first_row(tile, half) + sums.weight_row(lower, octet, odd);
+    const int column = F::first_row(tile, half) + sums.weight_row(lower, octet, odd, thread);
     return kRagged && column >= tile.expert_width() ? 0.0F : result;
   }
 
@@ -51,8 +52,29 @@ struct IntermediateGroup {
 
 // A quad holds all of a token's 128 columns, so nothing leaves the warp's registers.
 template <typename F>
-MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerParams& params,
-                          Relay& /*relay*/) {
+requires(!is_fp8(F::kRows)) MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group,
+                                                      const LayerParams& params, Relay& /*relay*/) {
+#pragma unroll
+  for (int lower = 0; lower < 2; ++lower) {
+    const bool exists = TokenRowSums::token(lower) < group.tile.tokens;
+    const GroupPlace place = group.place(params, TokenRowSums::token(lower));
+#pragma unroll
+    for (int first = 0; first < kHalfRows / 8; first += 4) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = narrow_pair(group.value(lower, first + i, 0), group.value(lower, first + i, 1),
+                               DType::kBF16);
+      }
+      transpose_in_quad(pairs);
+      if (exists) place.vectors[first + lane_in_quad()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+}
+
+template <typename F>
+requires(is_fp8(F::kRows)) MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group,
+                                                     const LayerParams& params, Relay& /*relay*/) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     float values[kHalfRows / 4];
@@ -67,22 +89,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
     const GroupPlace place = group.place(params, TokenRowSums::token(lower));
     if (exists && lane_in_quad() == 0) *place.scale = scale.from_fp8;
 
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      // Word i holds this lane's two pairs of the part's 16-column vector i.
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* four = values + 16 * part + 4 * i;
-        words[i] = narrow_to_fp8(four[0] * scale.to_fp8, four[1] * scale.to_fp8,
-                                 four[2] * scale.to_fp8, four[3] * scale.to_fp8);
-      }
-      transpose_in_quad(words);
-      const uint4 vector = {
-          __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
-          __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
-      if (exists) place.vectors[4 * part + lane_in_quad()] = vector;
-    }
+    store_quad_in_fp8<F::kRows>(values, scale.to_fp8, place, exists);
   }
 }
 
@@ -100,7 +107,7 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> g
     for (int i = 0; i < kRelayTokens / 2; ++i) {
       const int lower = i / 2 % 2;
       relay[fragment_column(i / 4, i % 2, thread)][fragment_row(lower, thread)] =
-          group.value(lower, first / 8 + i / 4, i % 2);
+          group.value(lower, first / 8 + i / 4, i % 2, thread);
     }
     sync_math_warps();  // Its new contents are complete.
 

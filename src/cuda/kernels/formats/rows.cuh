@@ -6,6 +6,7 @@
 //   place in the row   0  1   2  3   4  5   6  7   8  9  10 11 ...   read by lanes 0 1 2 3 0 1 ...
 //   kBf16ForBytes      0  1  16 17  32 33  48 49   2  3  18 19 ...
 //   kBf16ForNibbles    0  4  32 36  64 68  96 100  1  5  33 37 ...
+//   kFp8ForNibbles     0  1   2  3  32 33  34 35  64 65  66 67 ...   by lanes 0 0 1 1 2 2 ...
 #pragma once
 
 #include "cuda/kernels/formats/numbers.cuh"
@@ -34,10 +35,22 @@ MOEFUSE_INLINE GroupPlace place_of(const Rows& rows, RowForm form, int width, in
 // The first of the 16 columns that a lane brings to `store_group`.
 MOEFUSE_INLINE int first_column_in_group(RowForm form, int lane = lane_index()) {
   const int part = lane % kLanesPerGroup;
-  return kValuesPerLane * (form == RowForm::kBf16ForNibbles ? part % 4 * 2 + part / 4 : part);
+  return kValuesPerLane * (is_for_nibbles(form) ? part % 4 * 2 + part / 4 : part);
 }
 
-template <typename Values>
+// `words` are the lane's 16 columns, already in FP8.
+template <RowForm kForm>
+MOEFUSE_INLINE void store_fp8_words(uint32_t (&words)[4], float scale, GroupPlace place,
+                                    bool exists) {
+  // Of each vector, wgmma gives word q to a quad's lane q.
+  if constexpr (is_for_nibbles(kForm)) transpose_in_quad(words);
+  if (!exists) return;
+  place.vectors[lane_index() % kLanesPerGroup] = {words[0], words[1], words[2], words[3]};
+  // All eight lanes store the same value. ptxas spills a register to work out which lane is first.
+  *place.scale = scale;
+}
+
+template <RowForm kForm, typename Values>
 MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool exists) {
   float largest = 0.0F;
 #pragma unroll
@@ -48,10 +61,38 @@ MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool
     return narrow_to_fp8(values[i] * scale.to_fp8, values[i + 1] * scale.to_fp8,
                          values[i + 2] * scale.to_fp8, values[i + 3] * scale.to_fp8);
   };
-  if (!exists) return;
-  place.vectors[lane_index() % kLanesPerGroup] = {word(0), word(4), word(8), word(12)};
-  // All eight lanes store the same value. ptxas spills a register to work out which lane is first.
-  *place.scale = scale.from_fp8;
+  uint32_t words[4] = {word(0), word(4), word(8), word(12)};
+  store_fp8_words<kForm>(words, scale.from_fp8, place, exists);
+}
+
+// For a quad that holds a group as the tensor cores leave it: a pair of each octet in each lane.
+template <RowForm kForm>
+MOEFUSE_INLINE void store_quad_in_fp8(const float (&values)[kGroupValues / 4], float to_fp8,
+                                      GroupPlace place, bool exists) {
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    // Lane i gets word i of each lane, and with those two whole octets.
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* first = values + 16 * part + (is_for_nibbles(kForm) ? 2 : 4) * i;
+      const float* second = first + (is_for_nibbles(kForm) ? 8 : 2);
+      words[i] = narrow_to_fp8(first[0] * to_fp8, first[1] * to_fp8, second[0] * to_fp8,
+                               second[1] * to_fp8);
+    }
+    transpose_in_quad(words);
+    const uint4 octets = {
+        __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
+        __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
+    if (!exists) continue;
+    if constexpr (is_for_nibbles(kForm)) {
+      auto* const halves = reinterpret_cast<uint2*>(place.vectors + 2 * lane_in_quad()) + part;
+      halves[0] = {octets.x, octets.z};
+      halves[2] = {octets.y, octets.w};
+    } else {
+      place.vectors[4 * part + lane_in_quad()] = octets;
+    }
+  }
 }
 
 // Calls `store(eighth, vector, pairs)` for the lanes' first and second eight columns. With packed
@@ -83,8 +124,8 @@ MOEFUSE_INLINE void order_bf16_group(const Values& values, Store store) {
 // passes `exists = false`.
 template <RowForm kForm, typename Values>
 MOEFUSE_INLINE void store_group(const Values& values, GroupPlace place, bool exists) {
-  if constexpr (kForm == RowForm::kFp8) {
-    store_fp8_group(values, place, exists);
+  if constexpr (is_fp8(kForm)) {
+    store_fp8_group<kForm>(values, place, exists);
   } else {
     order_bf16_group<kForm>(values, [&](int, int vector, const uint32_t(&pairs)[4]) {
       if (exists) place.vectors[vector] = {pairs[0], pairs[1], pairs[2], pairs[3]};

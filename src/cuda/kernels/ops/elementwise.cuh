@@ -82,10 +82,11 @@ MOEFUSE_INLINE void quantize_rows(const QuantizeParams& params) {
                                      : Values::template load<false>(address);
       }
       const int group = column / kGroupValues;
-      store_fp8_group(values,
-                      {static_cast<uint4*>(advanced(params.codes, row, group * kGroupValues).data),
-                       static_cast<float*>(advanced(params.scales, row, group).data)},
-                      column < params.width);
+      store_fp8_group<RowForm::kFp8>(
+          values,
+          {static_cast<uint4*>(advanced(params.codes, row, group * kGroupValues).data),
+           static_cast<float*>(advanced(params.scales, row, group).data)},
+          column < params.width);
     }
   }
 }

@@ -64,13 +64,19 @@ struct MatrixWeights {
   int64_t scale_expert_stride;
   int64_t scale_row_stride;
   // [E, rows]
-  Matrix bias;
-  // No format has both. Zero points have the strides of the scales.
+  void* bias;
+  int64_t bias_expert_stride;
+  // No format needs two of these, and a larger struct would slow every launch. Zero points have the
+  // strides of the scales. The codes are for MXFP4's groups that FP8 cannot hold.
   union {
     const uint8_t* zero_points;
     const float* global_scales;
+    const char* codes;
   };
-  int global_scale_stride;
+  int64_t extra_expert_stride;
+  // In vectors.
+  int codes_row_stride;
+  DType bias_type;
   uint8_t bias_stride;
   // A weight's row and column, shifted right by these, are its scale's.
   uint8_t scale_row_shift;
@@ -117,6 +123,10 @@ struct LayerParams {
   int logits_tile_experts;
   int logits_tiles;
   int input_items;
+  // The sum of those two, which would take a register that the router's large tiles lack.
+  int prepare_items;
+  // Otherwise the tiles gather from x itself.
+  bool converts_x;
   // The most tokens in a tile, and the most in an FP8 one that has its operands swapped.
   int tile_tokens;
   int swap_limit;

@@ -11,6 +11,18 @@ constexpr int round_up(int value, int multiple) { return ceil_div(value, multipl
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
+// `std::conditional_t`, since NVRTC has no standard library.
+template <bool kFirst, typename First, typename Second>
+struct Chosen {
+  using Type = First;
+};
+template <typename First, typename Second>
+struct Chosen<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, typename First, typename Second>
+using Choose = typename Chosen<kFirst, First, Second>::Type;
+
 constexpr int kWarpSize = 32;
 
 // A caller's matrix, or vector. Null `data` means that it is absent.

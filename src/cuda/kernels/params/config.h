@@ -43,8 +43,15 @@ struct InputConfig {
   }
 };
 
-// How activations lie in the workspace. rows.cuh has the two orders that suit packed weights.
-enum class RowForm : uint8_t { kFp8, kBf16, kBf16ForBytes, kBf16ForNibbles };
+// How activations lie in the workspace. rows.cuh has the orders that suit packed weights.
+enum class RowForm : uint8_t { kFp8, kBf16, kBf16ForBytes, kBf16ForNibbles, kFp8ForNibbles };
+
+constexpr bool is_fp8(RowForm form) {
+  return form == RowForm::kFp8 || form == RowForm::kFp8ForNibbles;
+}
+constexpr bool is_for_nibbles(RowForm form) {
+  return form == RowForm::kBf16ForNibbles || form == RowForm::kFp8ForNibbles;
+}
 
 enum class WeightLayout : uint8_t {
   kRows,
@@ -59,6 +66,8 @@ struct ProjectionConfig {
   DType scale;
   // With FP8 activations: the scales are applied after the main loop, and not in each step.
   bool scales_whole_rows;
+  // With 4-bit weights: no two rows share a scale.
+  bool scales_each_row;
 
   constexpr bool operator==(const ProjectionConfig&) const = default;
 };
@@ -87,6 +96,10 @@ struct BankKind {
   constexpr bool has_global_scale() const { return gate_up.scale == DType::kF8E4M3; }
   // Its weights are quantised, and are expanded in registers.
   constexpr bool is_packed() const { return rows != RowForm::kFp8 && rows != RowForm::kBf16; }
+  constexpr bool lies_as_wgmma_reads() const {
+    return weights == DType::kBF16 && gate_up.layout == WeightLayout::kRows &&
+           down.layout == WeightLayout::kRows;
+  }
   constexpr bool operator==(const BankKind&) const = default;
 };
 
@@ -116,9 +129,10 @@ struct ExpertsConfig {
   float output_scale;
   PeersConfig peers;
 
-  // Each block decodes some rows of both halves.
+  // Each block decodes some rows of both halves. In FP8 a group shares a scale, and so a block.
   constexpr bool may_split_rows() const {
-    return routed.kind.is_packed() && shared.kind.is_packed() && peers.ranks == 0;
+    const auto allows = [](const BankKind& kind) { return kind.is_packed() && !is_fp8(kind.rows); };
+    return allows(routed.kind) && allows(shared.kind) && peers.ranks == 0;
   }
 };
 

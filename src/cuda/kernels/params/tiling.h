@@ -33,9 +33,7 @@ constexpr int kScalesPerVector = 4;
 // Groups of x that one warp converts at once.
 constexpr int kGroupsPerWarp = 16;
 
-constexpr int group_bytes(RowForm form) {
-  return form == RowForm::kFp8 ? kGroupValues : 2 * kGroupValues;
-}
+constexpr int group_bytes(RowForm form) { return is_fp8(form) ? kGroupValues : 2 * kGroupValues; }
 constexpr int row_bytes(RowForm form, int width) {
   return ceil_div(width, kGroupValues) * group_bytes(form);
 }
@@ -65,6 +63,10 @@ constexpr int longest_run(const ExpertsConfig& experts) {
 // much as the others, because their tokens are the wider operand.
 constexpr int step_bytes(RowForm form) {
   return form == RowForm::kFp8 || form == RowForm::kBf16 ? 128 : 64;
+}
+// MXFP4 that becomes FP8 is loaded in a box for each warpgroup's rows.
+constexpr int box_rows(RowForm form) {
+  return form == RowForm::kFp8ForNibbles ? kHalfRows / 2 : kHalfRows;
 }
 // A box of transposed weights is this many values on each side.
 constexpr int kColumnBoxSide = 64;

@@ -83,7 +83,7 @@ MOEFUSE_INLINE void fetch_row(const LayerParams& params, uint32_t slot) {
   const uint64_t row = slot / kTopK;
   copy_vectors<kBytes / sizeof(uint4)>(at_peer(params, home.rank, from.values) + token * kBytes,
                                        to.values + row * kBytes);
-  if constexpr (kForm == RowForm::kFp8) {
+  if constexpr (is_fp8(kForm)) {
     constexpr int kScales = scale_pitch(kHidden);
     copy_vectors<kScales / kScalesPerVector>(
         at_peer(params, home.rank, from.scales) + token * kScales, to.scales + row * kScales);

@@ -67,6 +67,23 @@ MOEFUSE_INLINE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bit
   return result;
 }
 
+// `__byte_perm` for selectors below 8, which spares the mask that it would apply.
+MOEFUSE_INLINE uint32_t look_up_bytes(uint2 table, uint32_t selectors) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(table.x), "r"(table.y), "r"(selectors));
+  return bytes;
+}
+
+// `value + sign * byte`, for byte number `index` of `bytes`. It is one instruction, and the
+// compiler cannot give each byte a register of its own ahead of a loop.
+MOEFUSE_INLINE uint32_t add_byte(uint32_t value, uint32_t bytes, int index, int sign = 1) {
+  uint32_t sum;
+  asm("dp4a.u32.s32 %0, %1, %2, %3;"
+      : "=r"(sum)
+      : "r"(bytes), "r"((sign & 0xFFU) << 8 * index), "r"(value));
+  return sum;
+}
+
 // Pairs of BF16 values. Each rounds once, and keeps subnormals.
 MOEFUSE_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t sum;

@@ -89,6 +89,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Keeps the phase open until they have, and is no arrival. Some arrival must come after it.
+  MOEFUSE_INLINE void await_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits until phase number `phase` is complete. Phase -1 is complete from the start.
   MOEFUSE_INLINE void wait(uint32_t phase) {
     spin_until([&] {
@@ -170,6 +175,18 @@ MOEFUSE_INLINE void fence_async_proxy() {
 template <int kId, int kThreads>
 MOEFUSE_INLINE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+// The same, and whether `vote` holds in all of them.
+template <int kId, int kThreads>
+MOEFUSE_INLINE bool sync_threads_and_agree(bool vote) {
+  uint32_t holds;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(holds)
+      : "n"(kId), "n"(kThreads), "r"(static_cast<int>(vote))
+      : "memory");
+  return holds != 0;
 }
 
 // Whoever then reads the sum with `load_acquire` sees all the writes that this thread has seen,

@@ -40,10 +40,10 @@ MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
     const GroupPlace place = place_of(rows, kForm, kHidden, token, group);
     if constexpr (kInput.x != DType::kF8E4M3) {
       store_group<kForm>(values[round], place, token < params.tokens);
-    } else if (token < params.tokens) {
-      const int part = lane_index() % kLanesPerGroup;
-      place.vectors[part] = reinterpret_cast<const uint4&>(values[round]);
-      if (part == 0) *place.scale = load_float(params.x_scales, DType::kF32, token, group);
+    } else {
+      const bool exists = token < params.tokens;
+      const float scale = exists ? load_float(params.x_scales, DType::kF32, token, group) : 0.0F;
+      store_fp8_words<kForm>(values[round].words, scale, place, exists);
     }
   }
 }
@@ -52,11 +52,13 @@ MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
 MOEFUSE_INLINE void prepare_inputs(const LayerParams& params, int item) {
   const int warps = params.input_items * kLayerWarps;
   const int warp = item * kLayerWarps + warp_index();
+  const int groups = params.converts_x ? params.tokens * kRowGroups : 0;
 #pragma unroll 1
-  for (int first = warp * kGroupsPerWarp; first < params.tokens * kRowGroups;
-       first += warps * kGroupsPerWarp) {
+  for (int first = warp * kGroupsPerWarp; first < groups; first += warps * kGroupsPerWarp) {
     if constexpr (BankFormat<kSharedBank>::kRows != BankFormat<kRoutedBank>::kRows) {
       convert_groups<kSharedBank>(params, first);
+      // Or the two are mingled, and ptxas spills.
+      first = opaque(first);
     }
     convert_groups<kRoutedBank>(params, first);
   }

@@ -13,6 +13,9 @@ constexpr bool kHasShared = kExperts.shared.width > 0;
 constexpr int kHidden = kExperts.hidden;
 constexpr int kDownPanels = ceil_div(kHidden, kPanelRows);
 
+constexpr bool kHasRaggedTiles =
+    (kHidden | kExperts.routed.width | kExperts.shared.width) % kHalfRows != 0;
+
 constexpr int kRoutedGateUpPanels = gate_up_panels_of(kExperts.routed);
 constexpr int kSharedGateUpPanels = gate_up_panels_of(kExperts.shared);
 constexpr bool kMaySplitHalves = may_split_halves(kExperts, kTopK);
@@ -85,7 +88,7 @@ struct BankFormat {
   static constexpr DType kWeights = kKind.weights;
   static constexpr RowForm kRows = kKind.rows;
   static constexpr bool kHasGate = kKind.has_gate();
-  // The tensor cores take FP8 as it is. All else is expanded to BF16 in registers.
+  // The tensor cores take FP8 as it is. All else is expanded to the tokens' width in registers.
   static constexpr bool kIsNative = kRows == RowForm::kFp8;
   static constexpr bool kIsPacked = kKind.is_packed();
   static constexpr bool kHasOneHalf = false;
@@ -94,7 +97,7 @@ struct BankFormat {
   static constexpr int kStepBytes = step_bytes(kRows);
   static constexpr int kHalfBytes = kHalfRows * kStepBytes;
   static constexpr int kTokenParts = kRows == RowForm::kBf16ForNibbles ? 2 : 1;
-  static constexpr int kStepDepth = kIsNative ? kGroupValues : kTokenParts * 64;
+  static constexpr int kStepDepth = is_fp8(kRows) ? kGroupValues : kTokenParts * 64;
 
   static MOEFUSE_INLINE int steps(const Tile& tile) {
     // Neither block of the pair has anything to multiply.
@@ -110,7 +113,7 @@ struct BankFormat {
 
   // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then.
   static MOEFUSE_INLINE bool streams(const Tile& tile) {
-    return tile.streams_weights && kRows != RowForm::kBf16ForNibbles;
+    return tile.streams_weights && !is_for_nibbles(kRows);
   }
 
   static MOEFUSE_INLINE WeightLayout layout(const Tile& tile) {

@@ -2,9 +2,11 @@
 // each multiprocessor. docs/kernel.md is its map. Needs `kInput`, `kRouting` and `kExperts`.
 #pragma once
 
+#include "cuda/kernels/sm90/finish_mxfp4.cuh"
 #include "cuda/kernels/sm90/logits.cuh"
 #include "cuda/kernels/sm90/multiply_bf16.cuh"
 #include "cuda/kernels/sm90/multiply_fp8.cuh"
+#include "cuda/kernels/sm90/multiply_mxfp4.cuh"
 #include "cuda/kernels/sm90/split_fp8.cuh"
 #include "cuda/kernels/sm90/weights.cuh"
 #include "cuda/kernels/tiles/gather.cuh"
@@ -24,6 +26,7 @@ struct BlockState {
   Board board;
   LogitsBarriers logits;
   Handover handover;
+  Expansion expansion;
 };
 static_assert(sizeof(BlockState) <= kSharedBytes);
 
@@ -34,6 +37,11 @@ MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state
   const int steps = uniform(F::steps(tile));
   if constexpr (F::kIsNative) {
     multiply_fp8(sums, reader, steps);
+  } else if constexpr (is_fp8(F::kRows)) {
+    RowLevels<F> levels(params, tile, reader,
+                        Sums::kIsNarrow ? uniform(F::steps_per_stage(tile)) : 1);
+    multiply_mxfp4(sums, levels, reader, state.expansion, steps);
+    finish_mxfp4(sums, levels, params, state.relay, tile);
   } else {
     multiply_bf16<F>(sums, params, reader, tile, steps);
   }
@@ -55,6 +63,9 @@ MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, S
     if (tokens > params.swap_limit) {
       return compute_tile_as<F, TokenRowSums>(params, state, reader, tile);
     }
+  } else if constexpr (F::kKind.lies_as_wgmma_reads() || is_fp8(F::kRows)) {
+    if (tokens > kMaxSwappedTokens)
+      return compute_tile_as<F, TokenRowSums>(params, state, reader, tile);
   } else if (tokens > kMaxSwappedTokens) {
     return compute_tile_as<F, WeightRowSums<kTileTokens>>(params, state, reader, tile);
   }
@@ -87,6 +98,7 @@ MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
   if (threadIdx.x == 0) {
     state.logits.init(params);
     state.handover.init();
+    state.expansion.init();
     // The lane that asks for the boxes, and those that bring a scale for each half.
     state.ring.init_barriers(params, 1 + kHalves);
     state.board.init_barriers(params);

@@ -38,7 +38,7 @@ class WgmmaLogits {
   MOEFUSE_INLINE void compute() const {
     const int warp = warp_index();
     if (warp < kTokens / kWarpRows) {
-      multiply(warp / kWarpgroupWarps * kWarpgroupRows);
+      multiply(warp);
     } else if (warp == kWeightWarp) {
       load();
     }
@@ -83,7 +83,8 @@ class WgmmaLogits {
     }
   }
 
-  MOEFUSE_INLINE void multiply(int first_row) const {
+  MOEFUSE_INLINE void multiply(int warp) const {
+    const int first_row = warp / kWarpgroupWarps * kWarpgroupRows;
     Fragment<kTileExperts> logits = {};
     Fragment<kTileExperts> run = {};
 #pragma unroll 1
@@ -113,7 +114,7 @@ class WgmmaLogits {
     const int first_column = opaque(first_expert_ + fragment_column(0, 0));
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const int token = first_token_ + fragment_row(lower);
+      const int token = first_token_ + warp * kWarpRows + fragment_row(lower, lane_index());
       if (token >= params_.tokens) break;
 #pragma unroll
       for (int i = 0; i < kTileExperts / 4; ++i) {

@@ -49,13 +49,40 @@ MOEFUSE_INLINE void multiply_on_wgmma(WeightRowSums<kTokens>& sums, Operands ope
   for (auto& half : sums.halves) half.pin();
 }
 
+// Wide tiles whose weights wgmma can read as they lie. A step's products are started before the
+// last step's have ended.
+template <typename F>
+MOEFUSE_INLINE void multiply_bf16(TokenRowSums& sums, const LayerParams& /*params*/,
+                                  StageReader& reader, const Tile& /*tile*/, int steps) {
+  const int first_token = warpgroup_row();
+  StageReader last = reader;
+#pragma unroll
+  for (auto& half : sums.halves) half.pin();
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, reader.advance()) {
+    reader.wait();
+    const SharedOperand tokens(reader.current().tokens, first_token);
+    const SharedOperand weights(reader.current().weights[0]);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kProductsInRow; ++i)
+      wgmma_bf16(sums.halves, tokens.descriptor(i), weights.descriptor(i));
+    commit_products();
+    wait_for_products<1>();
+    if (step > 0) last.release();
+    last = reader;
+  }
+  wait_for_products();
+  last.release();
+#pragma unroll
+  for (auto& half : sums.halves) half.pin();
+}
+
 template <typename F, int kTokens, bool kSplit>
 MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const LayerParams& params,
                                   StageReader& stage, const Tile& tile, int steps) {
-  constexpr bool kRagged =
-      (kHidden | kExperts.routed.width | kExperts.shared.width) % kHalfRows != 0;
   const int per_stage = uniform(F::steps_per_stage(tile));
-  if ((kRagged && uniform(F::first_row(tile, 0) + warpgroup_row() >= tile.weight_rows())) ||
+  if ((kHasRaggedTiles && uniform(F::first_row(tile, 0) + warpgroup_row() >= tile.weight_rows())) ||
       (kSplit && !uniform(tile.has_warp(warp_index())))) {
     return skip_stages(stage, steps, per_stage);
   }

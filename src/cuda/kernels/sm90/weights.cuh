@@ -19,7 +19,9 @@ class HalfLoader {
   MOEFUSE_INLINE HalfLoader(const LayerParams& params, const Tile& tile, int half)
       : map_(F::matrix(params, tile, half).map),
         is_transposed_(F::layout(tile) != WeightLayout::kRows),
-        offset_(F::kHasOneHalf ? 0 : half * F::kHalfBytes),
+        box_bytes_(F::kIsPacked ? PackedRows<F>(F::steps_per_stage(tile)).codes(kBoxRows)
+                                : F::kHalfBytes),
+        offset_(F::kHasOneHalf ? 0 : half * (kHalfRows / kBoxRows) * box_bytes_),
         expert_(tile.expert),
         // Alternating gate and up rows are loaded as they lie, and parted in registers.
         first_row_(F::layout(tile) == WeightLayout::kPairedColumns
@@ -29,7 +31,14 @@ class HalfLoader {
   // `load` takes a box's offset in the stage, its map and its origin.
   template <typename Load>
   MOEFUSE_INLINE void for_each_box(int step, Load load) const {
-    if (!is_transposed_) return load(offset_, map_, {step * F::kStepBytes, first_row_, expert_});
+    if (!is_transposed_) {
+#pragma unroll
+      for (int box = 0; box < kHalfRows / kBoxRows; ++box) {
+        load(offset_ + box * box_bytes_, map_,
+             {step * F::kStepBytes, first_row_ + box * kBoxRows, expert_});
+      }
+      return;
+    }
 #pragma unroll
     for (int row = 0; row < kHalfRows; row += kColumnBoxSide) {
       load(offset_ + row * F::kStepBytes, map_,
@@ -38,8 +47,12 @@ class HalfLoader {
   }
 
  private:
+  static constexpr int kBoxRows = box_rows(F::kRows);
+
   const TensorMapBytes& map_;
   bool is_transposed_;
+  // From one box to the next.
+  uint32_t box_bytes_;
   uint32_t offset_;
   int expert_;
   int first_row_;
@@ -80,6 +93,8 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
   const HalfLoader<F> first(params, tile, loads_one ? rank_in_cluster() : 0);
   const HalfLoader<F> second(params, tile, 1);
   const StepScales<F> scales(params, tile, F::kHasOneHalf ? rank_in_cluster() : lane % kHalves);
+  const bool copies_scales = stages_scales<F>(tile.tokens, tile.is_split);
+  const ScaleCopier<F> copiers[kHalves] = {{params, tile, 0, lane}, {params, tile, 1, lane}};
   const CachePolicy policy = F::streams(tile) ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
@@ -107,7 +122,14 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
       }
       if (step == claiming_step) board.tile_wanted.arrive_in_block(0);
     }
-    if (F::kIsPacked && step == 0) prefetch_scales<F>(params, tile);
+    if (copies_scales) {
+#pragma unroll
+      for (const ScaleCopier<F>& half : copiers)
+        half.copy(ring.stages[cursor.stage()], step, per_stage);
+      full.await_copies();
+    } else if (F::kIsPacked && step == 0) {
+      prefetch_scales<F>(params, tile);
+    }
     __syncwarp();  // No lane reads the tile after the arrivals that let it be reused.
     const int scaled_step = F::kHasOneHalf ? min(step + lane, steps - 1) : step;
     if (lane < kHalves) scales.load(scaled_step, ring.weight_scales[cursor.stage()][lane], full);
@@ -120,6 +142,7 @@ MOEFUSE_INLINE void prefetch_steps(const LayerParams& params, int expert, int fi
   Tile guess;
   guess.phase = Phase::kGateUp;
   guess.in_shared_bank = false;
+  guess.may_double_stages = false;
   guess.expert = expert;
   guess.panel = blockIdx.x % kRoutedGateUpPanels;
 #pragma unroll 1

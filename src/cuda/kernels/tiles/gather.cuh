@@ -44,7 +44,7 @@ class TokenGather {
       }
     }
     values_ += F::kTokenParts * Part::kRowBytes;
-    if (F::kIsNative && cursor.scale_in_vector() + step_in_stage == 0) copy_scales(cursor);
+    if (is_fp8(F::kRows) && cursor.scale_in_vector() + step_in_stage == 0) copy_scales(cursor);
   }
 
  private:
@@ -102,7 +102,7 @@ MOEFUSE_INLINE void gather_tokens(const LayerParams& params, Board& board, Ring&
 #pragma unroll 1
         for (int i = 0; i < steps_in_stage<F>(steps, per_stage); ++i) gather.copy_step(cursor, i);
         ring.full[cursor.stage()].arrive_after_copies();
-        cursor.advance(F::kHasOneHalf ? 2 : 1);
+        cursor.advance(is_fp8(F::kRows) ? per_stage : 1);
       }
     });
     cursor.end_tile();

@@ -54,7 +54,7 @@ MOEFUSE_INLINE void route(const LayerParams& params, Board& board, ComputeLogits
   if (threadIdx.x == kSchedulerWarp * kWarpSize && rank_in_cluster() == 0) {
     board.first_position = claim_position(params);
   }
-  const int items = params.logits_tiles + params.input_items;
+  const int items = params.prepare_items;
   take_items(workspace.prepare, items, prepare_item, board, [&](int item) {
     if (kInput.has_router() && item < params.logits_tiles) return compute_logits(item);
     prepare_inputs(params, item - params.logits_tiles);

@@ -6,6 +6,9 @@
 //   8-bit, packed              both halves      -                tokens
 //   4-bit                      both halves      tokens, part 0   tokens, part 1
 //   two steps at once          first step       second step      16 tokens of each step and part
+//   4-bit, with FP8 tokens     first half       second half      tokens
+//
+// In the last, each 64 rows of codes arrive at the start of the 8 KB that they will fill as FP8.
 #pragma once
 
 #include "cuda/kernels/epilogue/sums.cuh"
@@ -51,6 +54,34 @@ struct TokenRows {
 
   int first;
   int per_part;
+};
+
+// Where packed weights lie in a stage, in bytes. Rows count through the panel, and are 64 bytes and
+// not swizzled, so a warp reads eight of them as one run.
+//
+// A row's scales may be there too: in 32 bytes, where each lies at its own address modulo 32. So
+// aligned vectors can bring them, wherever their row starts.
+template <typename F>
+class PackedRows {
+ public:
+  static constexpr uint32_t kScaleBytes = 2 * sizeof(uint4);
+
+  MOEFUSE_INLINE explicit PackedRows(int steps_per_stage)
+      : has_room_to_grow_(is_fp8(F::kRows) && steps_per_stage == 1) {}
+
+  MOEFUSE_INLINE uint32_t codes(uint32_t row) const {
+    return (has_room_to_grow_ ? row + row / kRun * kRun : row) * F::kStepBytes;
+  }
+  MOEFUSE_INLINE uint32_t scales(uint32_t row) const {
+    return has_room_to_grow_
+               ? (row / kRun * 2 + 1) * kRun * F::kStepBytes + row % kRun * kScaleBytes
+               : sizeof(Stage) - (kPanelRows - row) * kScaleBytes;
+  }
+
+ private:
+  static constexpr uint32_t kRun = box_rows(F::kRows);
+
+  bool has_room_to_grow_;
 };
 
 // A position in the ring of stages. Each role keeps its own, and they all take the same steps.
@@ -137,10 +168,13 @@ class StageReader {
 
   MOEFUSE_INLINE void advance(int scales = 1) { cursor_.advance(scales); }
   MOEFUSE_INLINE void end_tile() { cursor_.end_tile(); }
+  // Numbers the stages that are expanded in place.
+  MOEFUSE_INLINE uint32_t count_expansion() { return expansions_++; }
 
  private:
   Ring* ring_;
   Cursor cursor_;
+  uint32_t expansions_ = 0;
   uint32_t lane_;
   uint32_t row_;
   bool releases_;
