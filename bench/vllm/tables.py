@@ -22,11 +22,13 @@ def faults(contender: str, results: Record) -> Iterator[str]:
         yield f"the routing of {len(spread)} layers was seen, and there are {layers}"
     elif min(spread) < LEAST_SPREAD:
         yield f"a layer touches only {min(spread):.0%} of the experts that uniform routing would"
-    expected = layers if contender == MOEFUSE else 0
-    for cell, kernels in results["kernels"].items():
+    once = layers if contender == MOEFUSE else 0
+    for cell in CELLS:
+        kernels = results["kernels"][cell.name]
         launches = sum(kernel["launches"] for kernel in kernels if LAYER_KERNEL in kernel["name"])
-        if launches != expected:
-            yield f"{cell}: a step launches {LAYER_KERNEL} {launches:g} times, and not {expected}"
+        # The plug-in may run a full step of prefill in two parts.
+        if launches not in (once, 2 * once if cell.phase == "prefill" else once):
+            yield f"{cell.name}: a step launches {LAYER_KERNEL} {launches:g} times, and not {once}"
 
 
 def speeds(suite: Suite, engines: dict[str, Record]) -> str:
