@@ -4,6 +4,7 @@ Peers that start from routed tokens get cuBLAS's router GEMM and moefuse's top-k
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ import moefuse
 from weights import BLOCK
 from workload import Workload
 
-# Takes the hidden states and the logit bias.
-Forward = Callable[[Tensor, Tensor | None], Tensor]
+# Takes the hidden states, the ids and the weights.
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def routing_of(work: Workload) -> moefuse.Routing:
@@ -38,22 +39,19 @@ def moefuse_experts(work: Workload) -> moefuse.Experts:
     )
 
 
-def moefuse_layer(work: Workload, bias: Tensor | None) -> moefuse.Layer:
-    return moefuse.Layer(work.router, routing_of(work), moefuse_experts(work), logit_bias=bias)
+def moefuse_layer(work: Workload) -> moefuse.Layer:
+    return moefuse.Layer(work.router, routing_of(work), moefuse_experts(work))
 
 
-def fused(work: Workload, _max_tokens: int) -> Forward:
-    layers: dict[Tensor | None, moefuse.Layer] = {}
-
-    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
-        if bias not in layers:
-            layers[bias] = moefuse_layer(work, bias)
-        return layers[bias](x)
-
-    return forward
+def whole_layer(
+    work: Workload, experts: Experts, bias: Tensor | None
+) -> Callable[[Tensor], Tensor]:
+    if isinstance(experts, moefuse.Experts):
+        return moefuse.Layer(work.router, routing_of(work), experts, logit_bias=bias)
+    return lambda x: experts(x, *route(work, x, bias))
 
 
-def mega_moe(work: Workload, max_tokens: int) -> Forward:
+def mega_moe(work: Workload, max_tokens: int) -> Experts:
     import deep_gemm
     import torch.distributed as dist
 
@@ -71,10 +69,9 @@ def mega_moe(work: Workload, max_tokens: int) -> Forward:
     )
     weights = deep_gemm.transform_weights_for_mega_moe_sm90(work.gate_up[:2], work.down[:2])
 
-    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         from chain import quantize
 
-        ids, scores = route(work, x, bias)
         quantize(x, buffer.x, buffer.x_sf)
         buffer.topk_idx[: len(x)] = ids
         buffer.topk_weights[: len(x)] = scores
@@ -85,20 +82,25 @@ def mega_moe(work: Workload, max_tokens: int) -> Forward:
     return forward
 
 
-def grouped_chain(work: Workload, _max_tokens: int) -> Forward:
+def grouped_chain(work: Workload, _max_tokens: int) -> Experts:
     from chain import run_chain
 
-    return lambda x, bias: run_chain(work, x, *route(work, x, bias))
+    return partial(run_chain, work)
 
 
-def humming(work: Workload, _max_tokens: int) -> Forward:
+def humming(work: Workload, _max_tokens: int) -> Experts:
     from humming_chain import Chain
 
-    chain = Chain(work)
-    return lambda x, bias: chain(x, *route(work, x, bias))
+    return Chain(work, work.format.has_fp8_activations)
 
 
-def vllm_triton(work: Workload, _max_tokens: int) -> Forward:
+def marlin(work: Workload, _max_tokens: int) -> Experts:
+    from marlin_chain import Chain
+
+    return Chain(work)
+
+
+def vllm_triton(work: Workload, _max_tokens: int) -> Experts:
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
@@ -106,8 +108,7 @@ def vllm_triton(work: Workload, _max_tokens: int) -> Forward:
         work.gate_up.scales, work.down.scales, block_shape=[BLOCK, BLOCK]
     )
 
-    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
-        ids, scores = route(work, x, bias)
+    def forward(x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         y: Tensor = fused_experts(
             x, work.gate_up.codes, work.down.codes, scores, ids, quant_config=config
         )
@@ -116,7 +117,7 @@ def vllm_triton(work: Workload, _max_tokens: int) -> Forward:
     return forward
 
 
-def grouped_mm(work: Workload, _max_tokens: int) -> Forward:
+def grouped_mm(work: Workload, _max_tokens: int) -> Experts:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
     def swiglu(gate_up: Tensor) -> Tensor:
@@ -134,19 +135,19 @@ def grouped_mm(work: Workload, _max_tokens: int) -> Forward:
         _apply_gate=swiglu,
     )
 
-    def forward(x: Tensor, bias: Tensor | None) -> Tensor:
-        ids, scores = route(work, x, bias)
+    def forward(x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         y: Tensor = grouped_mm_experts_forward(module, x, ids.long(), scores)
         return y
 
     return forward
 
 
-CONTENDERS: dict[str, Callable[[Workload, int], Forward]] = {
-    "moefuse": fused,
+CONTENDERS: dict[str, Callable[[Workload, int], Experts]] = {
+    "moefuse": lambda work, _: moefuse_experts(work),
     "mega-moe": mega_moe,
     "deepgemm-chain": grouped_chain,
     "vllm-triton": vllm_triton,
     "humming": humming,
+    "marlin": marlin,
     "grouped-mm": grouped_mm,
 }

@@ -48,7 +48,7 @@ def main() -> None:
     options = parser.parse_args()
 
     work = Workload.random(parse_shape(options.shape), "fp8")
-    alone = moefuse_layer(work, None)
+    alone = moefuse_layer(work)
     general, fast = spread_layer(work, None), spread_layer(work, max(options.tokens))
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} x {torch.cuda.get_device_name()}, us for one call")

@@ -1,5 +1,6 @@
 """The measurements. Each runs in a process of its own, and yields its results one by one."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 
 import moefuse
-from contenders import CONTENDERS, moefuse_experts, moefuse_layer
+from contenders import CONTENDERS, moefuse_experts, moefuse_layer, route, whole_layer
+from suites import SUITES
 from timing import flops_per_second, graph_us, host_us, read_bytes_per_second
 from workload import SHAPES, Workload, parse_shape
 
@@ -34,23 +36,32 @@ def card() -> Iterator[Record]:
 
 
 def layers(
-    contender: str, format_name: str, shapes: list[str], batches: list[int], routings: list[str]
+    contender: str, suite_name: str, shapes: list[str], batches: list[int], routings: list[str]
 ) -> Iterator[Record]:
+    suite = SUITES[suite_name]
+    if suite.architecture and contender == "moefuse":
+        os.environ["MOEFUSE_ARCH"] = suite.architecture
     for name in shapes:
-        work = Workload.random(parse_shape(name), format_name)
+        work = Workload.random(parse_shape(name), suite.format)
         bound = MAX_FP8_ERROR if work.format.has_fp8_activations else MAX_BF16_ERROR
-        forward = CONTENDERS[contender](work, max(batches))
+        experts = CONTENDERS[contender](work, max(batches))
         for routing in routings:
             bias = work.logit_bias(routing)
+            layer = whole_layer(work, experts, bias)
             for tokens in batches:
                 inputs = work.inputs(tokens)
-                error = work.error(inputs[0], forward(inputs[0], bias), bias)
+                calls = [
+                    partial(experts, x, *route(work, x, bias))
+                    if routing == "given"
+                    else partial(layer, x)
+                    for x in inputs
+                ]
+                error = work.error(inputs[0], calls[0](), bias)
                 if not error < bound:
                     raise ArithmeticError(f"{error:.1%} off on {name} at {tokens} tokens")
-                calls = [partial(forward, x, bias) for x in inputs]
                 yield {
                     "contender": contender,
-                    "format": format_name,
+                    "suite": suite_name,
                     "shape": name,
                     "routing": routing,
                     "tokens": tokens,
@@ -58,7 +69,7 @@ def layers(
                     "error": error,
                     "experts_touched": work.experts_touched(inputs, bias),
                 }
-        del work, forward
+        del work, experts, layer, calls
         torch.cuda.empty_cache()
 
 
@@ -76,7 +87,7 @@ def overheads() -> Iterator[Record]:
     """The host's time for an eager call, and the scratch memory that it takes."""
     work = Workload.random(SHAPES["qwen3-30b"], "fp8")
     hidden, inner, _, top_k = work.shape
-    layer, experts = moefuse_layer(work, None), moefuse_experts(work)
+    layer, experts = moefuse_layer(work), moefuse_experts(work)
     for tokens in (1, 8, 64, 512, 4096, 16384):
         x = work.inputs(tokens)[0]
         us = host_us(partial(layer, x))

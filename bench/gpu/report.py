@@ -1,6 +1,7 @@
 """The results as Markdown tables and as a chart."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,19 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from measure import Record
+from suites import SUITES
 from weights import FORMATS
 from workload import parse_shape
 
 LAUNCH_US = 1.5
+CHART_COLUMNS = 4
 # Figures from an earlier run on the same model of card, which stand wherever they are better.
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 
 @dataclass
 class Cell:
-    format: str
+    suite: str
     shape: str
     routing: str
     tokens: int
@@ -27,10 +30,6 @@ class Cell:
     floor_us: float
     # By name. "recorded" is the best peer of the earlier run.
     peers: dict[str, float]
-
-    @property
-    def is_headline(self) -> bool:
-        return (self.format, self.routing) == ("fp8", "uniform")
 
     @property
     def best_peer_us(self) -> float:
@@ -51,16 +50,17 @@ def cells(results: Record) -> list[Cell]:
     )
     found: dict[tuple[str, str, str, int], Cell] = {}
     for record in sorted(results["layers"], key=lambda record: record["contender"] != "moefuse"):
-        key = record["format"], record["shape"], record["routing"], record["tokens"]
+        key = record["suite"], record["shape"], record["routing"], record["tokens"]
         if record["contender"] == "moefuse":
             cell = found[key] = Cell(*key, record["us"], 0, {})
-            format_ = FORMATS[cell.format]
+            format_ = FORMATS[SUITES[cell.suite].format]
             weights = record["experts_touched"] * parse_shape(cell.shape).expert_weights
             reading = weights * format_.bytes_per_weight / bandwidth
             multiplying = cell.flops / (fp8_rate if format_.has_fp8_activations else bf16_rate)
             cell.floor_us = max(LAUNCH_US + reading * 1e6, multiplying * 1e6)
-            earlier = recorded.get("best_peer_us", {}).get(cell.shape, {}).get(str(cell.tokens))
-            if earlier and cell.is_headline:
+            by_shape = recorded.get("best_peer_us", {}).get(cell.suite, {})
+            earlier = by_shape.get(cell.shape, {}).get(str(cell.tokens))
+            if earlier and cell.routing != "skewed":
                 cell.peers["recorded"] = earlier
         elif key in found:
             found[key].peers[record["contender"]] = record["us"]
@@ -79,7 +79,7 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 def layer_table(rows: list[Cell]) -> str:
     peers = list(dict.fromkeys(name for cell in rows for name in cell.peers))
     return table(
-        f"The {rows[0].format} layer with {rows[0].routing} routing, in microseconds",
+        f"{rows[0].suite}, with {rows[0].routing} routing, in microseconds",
         ["Shape", "T", "moefuse", *peers, "Speed-up", "Floor", "Share", "TFLOP/s"],
         (
             [
@@ -106,8 +106,8 @@ def tables(results: Record) -> str:
         f"and BF16 at {card['bf16_flops_per_second'] / 1e12:.0f}",
         *(f"{name} did not finish: {reason}" for name, reason in results["not_run"].items()),
         *(
-            layer_table([cell for cell in found if (cell.format, cell.routing) == kind])
-            for kind in dict.fromkeys((cell.format, cell.routing) for cell in found)
+            layer_table([cell for cell in found if (cell.suite, cell.routing) == kind])
+            for kind in dict.fromkeys((cell.suite, cell.routing) for cell in found)
         ),
         table(
             "route alone, in microseconds",
@@ -138,22 +138,28 @@ def tables(results: Record) -> str:
 
 
 def draw_chart(card: str, found: list[Cell], path: Path) -> None:
-    found = [cell for cell in found if cell.is_headline and cell.peers]
-    shapes = list(dict.fromkeys(cell.shape for cell in found))
-    if not shapes:
+    """A panel for each format and shape on the card's own kernel."""
+    by_panel: dict[tuple[str, str], dict[int, float]] = {}
+    for cell in found:
+        suite = SUITES[cell.suite]
+        if cell.peers and cell.routing == "uniform" and suite.architecture is None:
+            speed_ups = by_panel.setdefault((suite.format, cell.shape), {})
+            speed_ups.setdefault(cell.tokens, cell.best_peer_us / cell.us)
+    if not by_panel:
         return
-    figure = Figure(figsize=(3 * len(shapes), 3), layout="constrained")
-    panels = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
-    for panel, shape in zip(panels, shapes, strict=True):
-        rows = [cell for cell in found if cell.shape == shape]
-        speed_ups = [cell.best_peer_us / cell.us for cell in rows]
-        bars = panel.bar([str(cell.tokens) for cell in rows], speed_ups, color="#1f6feb")
-        panel.bar_label(bars, fmt="%.2f", fontsize=8)
+    rows = math.ceil(len(by_panel) / CHART_COLUMNS)
+    figure = Figure(figsize=(3 * CHART_COLUMNS, 2 * rows), layout="constrained")
+    for index, ((format_name, shape), speed_ups) in enumerate(by_panel.items()):
+        panel = figure.add_subplot(rows, CHART_COLUMNS, index + 1)
+        tokens, heights = zip(*sorted(speed_ups.items()), strict=True)
+        colours = ["#1f6feb" if round(height, 2) >= 1 else "#cf222e" for height in heights]
+        bars = panel.bar([*map(str, tokens)], heights, color=colours)
+        panel.bar_label(bars, fmt="%.2f", fontsize=7)
         panel.axhline(1, color="#57606a", linewidth=1, linestyle="--")
-        panel.tick_params(labelsize=8)
-        panel.set(title=shape, xlabel="tokens")
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("speed-up over the fastest peer")
-    figure.suptitle(f"One FP8 MoE layer on an {card}")
+        panel.tick_params(labelsize=7)
+        panel.set_title(f"{format_name}, {shape}", fontsize=9)
+        panel.set(ylim=(0, max(2, 1.1 * max(heights))), yticks=[])
+        panel.spines[["top", "left", "right"]].set_visible(False)
+    figure.suptitle(f"One MoE layer on an {card}: speed-up over the fastest peer, by tokens")
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})

@@ -7,7 +7,6 @@ import queue
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -15,29 +14,11 @@ import measure
 import report
 from contenders import CONTENDERS
 from measure import Record
+from suites import SUITES
 from workload import ROUTINGS
 
 # The longest wait for one result, which may include a peer's compilation.
 PATIENCE_SECONDS = 300
-
-
-class Suite(NamedTuple):
-    """What is timed in one format, unless the options say otherwise."""
-
-    peers: tuple[str, ...] = ()
-    shapes: tuple[str, ...] = ("qwen3-30b", "deepseek-v4-flash", "minimax-m3", "deepseek-v3")
-    tokens: tuple[int, ...] = (1, 8, 64, 512, 4096, 16384)
-    routings: tuple[str, ...] = ("uniform",)
-
-
-SUITES = {
-    "fp8": Suite(peers=("mega-moe", "deepgemm-chain", "vllm-triton"), routings=tuple(ROUTINGS)),
-    "precise": Suite(tokens=(1, 8, 64)),
-    "bf16": Suite(peers=("grouped-mm",)),
-    "mxfp4": Suite(shapes=("gpt-oss-120b", "deepseek-v4-flash")),
-    "nvfp4": Suite(peers=("humming",), shapes=("qwen3-30b", "qwen3.5-35b")),
-    "int4-zero-points": Suite(peers=("humming",), shapes=("qwen3-30b", "qwen3.5-35b")),
-}
 
 
 def serve(
@@ -77,7 +58,7 @@ def isolated(job: Callable[..., Iterator[Record]], *arguments: object) -> Iterat
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--formats", nargs="+", choices=SUITES, default=list(SUITES), help="suites")
     parser.add_argument("--shapes", nargs="+", help="names, or HxIxExK")
     parser.add_argument("--tokens", nargs="+", type=int)
     parser.add_argument("--routings", nargs="+", choices=ROUTINGS)
@@ -104,7 +85,7 @@ def main() -> None:
     for contender, name in (job for job in jobs if job[0] in options.contenders):
         print(f"timing {contender} in {name}", file=sys.stderr)
         suite = SUITES[name]
-        routings = options.routings or (suite.routings if contender == "moefuse" else ["uniform"])
+        routings = options.routings or suite.routings[: None if contender == "moefuse" else 1]
         cells = options.shapes or suite.shapes, options.tokens or suite.tokens, routings
         try:
             for record in isolated(measure.layers, contender, name, *cells):

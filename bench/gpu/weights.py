@@ -13,8 +13,9 @@ FP8_MAX = 448.0
 CODE_DEVIATION = 128.0
 MXFP4_GROUP = 32
 NVFP4_GROUP = 16
-# As AWQ has it.
-INT4_GROUP = 128
+# As Kimi has them, and with zero points as AWQ has.
+INT4_GROUP = 32
+AWQ_GROUP = 128
 INT4_DEVIATION = 4.7
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_DEVIATION = 2.9
@@ -36,11 +37,13 @@ class Projection(NamedTuple):
             scales = scales * self.global_scales[expert]
         if codes.dtype == torch.uint8:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1).long()
-            if self.zero_points is None:
+            if self.zero_points is not None:
+                codes = codes - self.zero_points[expert].repeat_interleave(AWQ_GROUP, 1)
+            elif self.scales.dtype == torch.bfloat16:
+                codes = codes - 8
+            else:
                 magnitudes = scales.new_tensor(E2M1_MAGNITUDES)[codes & 7]
                 codes = torch.where(codes > 7, -magnitudes, magnitudes)
-            else:
-                codes = codes - self.zero_points[expert].repeat_interleave(INT4_GROUP, 1)
         blocks = codes.float().view(len(scales), len(codes) // len(scales), scales.shape[1], -1)
         return (blocks * scales[:, None, :, None]).view(codes.shape)
 
@@ -84,13 +87,14 @@ def nvfp4(experts: int, rows: int, depth: int) -> Projection:
     )
 
 
+def int4(experts: int, rows: int, depth: int, group: int = INT4_GROUP) -> Projection:
+    scales = around_one(experts, rows, depth // group) / (INT4_DEVIATION * depth**0.5)
+    return Projection(random_bytes(0, 256, experts, rows, depth // 2), scales.bfloat16())
+
+
 def int4_with_zero_points(experts: int, rows: int, depth: int) -> Projection:
-    groups = experts, rows, depth // INT4_GROUP
-    return Projection(
-        random_bytes(0, 256, experts, rows, depth // 2),
-        (around_one(*groups) / (INT4_DEVIATION * depth**0.5)).bfloat16(),
-        zero_points=random_bytes(6, 10, *groups),
-    )
+    points = random_bytes(6, 10, experts, rows, depth // AWQ_GROUP)
+    return int4(experts, rows, depth, AWQ_GROUP)._replace(zero_points=points)
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,13 @@ FORMATS = {
     "precise": Format(block_fp8, 1, {"precise": True}),
     "bf16": Format(bf16, 2, {}),
     "mxfp4": Format(mxfp4, 1 / 2 + 1 / MXFP4_GROUP, {"format": "mxfp4"}),
+    "mxfp4-fp8": Format(
+        mxfp4,
+        1 / 2 + 1 / MXFP4_GROUP,
+        {"format": "mxfp4", "activations": "fp8"},
+        has_fp8_activations=True,
+    ),
+    "int4": Format(int4, 1 / 2 + 2 / INT4_GROUP, {"format": "int4"}),
     "nvfp4": Format(nvfp4, 1 / 2 + 1 / NVFP4_GROUP, {"format": "nvfp4"}),
-    "int4-zero-points": Format(int4_with_zero_points, 1 / 2 + 3 / INT4_GROUP, {"format": "int4"}),
+    "int4-zero-points": Format(int4_with_zero_points, 1 / 2 + 3 / AWQ_GROUP, {"format": "int4"}),
 }

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from weights import FORMATS, Format, Projection
 
-# The deviation of the logit bias in each kind of routing.
-ROUTINGS = {"uniform": 0.0, "skewed": 0.5}
+# The deviation of the logit bias in each kind of routing. "given" is done before the timing starts.
+ROUTINGS = {"uniform": 0.0, "skewed": 0.5, "given": 0.0}
 
 
 class Shape(NamedTuple):
@@ -30,6 +30,9 @@ SHAPES = {
     "minimax-m3": Shape(6144, 3072, 128, 4),
     "deepseek-v3": Shape(7168, 2048, 256, 8),
     "gpt-oss-120b": Shape(2880, 2880, 128, 4),
+    # One of eight ranks' columns.
+    "deepseek-v3-tp8": Shape(7168, 256, 256, 8),
+    "kimi-k2.5-tp8": Shape(7168, 256, 384, 8),
 }
 
 
