@@ -18,7 +18,8 @@ def test_an_fp8_checkpoint_passes(checkpoint, command_device, monkeypatch):
     )
     assert report.endswith("\npassed\n")
     assert report.count(f"64 of {tokens[-1]} tokens met float64") == 2
-    assert report.count("with FP8 activations") == (2 if on_gpu else 0)
+    on_hopper = on_gpu and "wgmma" in output_of("explain", checkpoint.folder)
+    assert report.count("with FP8 activations") == (2 if on_hopper else 0)
     settings = ["auto", "0", "1"] if on_gpu else ["2", "1", "3"]
     passing = rf"^  (?:swapAB|threads) (\w+)(?: +ok){{{len(tokens)},}}$"
     assert re.findall(passing, report, re.MULTILINE) == 2 * settings

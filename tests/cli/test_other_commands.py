@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -43,7 +44,7 @@ def test_explain(preset, fact):
     report = output_of("explain", preset)
     assert fact in report
     assert "seeded random weights" in report
-    assert "Hopper GPU, for bfloat16 hidden states:\n    " in report
+    assert re.search(r"(Hopper|sm_\d+) GPU, for bfloat16 hidden states:\n    ", report)
 
 
 def test_a_folder_comes_before_a_preset_of_its_name(checkpoint, tmp_path):

@@ -8,6 +8,7 @@
 #include "distributed/plan.h"
 #include "distributed/shards.h"
 #include "support/backends.h"
+#include "support/gpu.h"
 #include "support/specs.h"
 #include "support/tensors.h"
 
@@ -173,7 +174,8 @@ TEST_P(CollectivesTest, SendATokenOnceToARankInItsNarrowestForm) {
     layer(x, poisoned(x.dtype, x.shape, x.device), {}, {.replay = to_last_rank});
     if (collectives->rank().index != 0) return;
     // Beside the rows: 12 bytes for each slot, and five counts for each rank.
-    const std::int64_t row = backend().is_gpu() ? kSpreadHidden + 16 : 2 * kSpreadHidden;
+    const bool has_fp8_rows = backend().is_gpu() && cuda::target_of(0).is_hopper();
+    const std::int64_t row = has_fp8_rows ? kSpreadHidden + 16 : 2 * kSpreadHidden;
     EXPECT_EQ(collectives->bytes_sent, kTokens * (row + 3 * 12) + 2 * 5 * 4);
   });
 }

@@ -365,6 +365,7 @@ struct Tiling {
   Change format;
   const char* multiprocessors;
   std::vector<std::int64_t> tokens;
+  DType input = kF32;
 };
 
 std::vector<Tiling> tilings() {
@@ -391,7 +392,8 @@ std::vector<Tiling> tilings() {
            },
            "2",
            {1, 9, 200, 400}},
-          {"RunsOfFp8", shape(6, 2, 1184, 96, 96), fp8, "2", {1, 9, 200, 400}}};
+          {"RunsOfFp8", shape(6, 2, 1184, 96, 96), fp8, "2", {1, 9, 200, 400}},
+          {"RouterTiles", shape(134, 1, 352, 32), mxfp4, "5", {1, 33, 101}, kBF16}};
 }
 
 using GpuTilingTest = TableTest<Tiling>;
@@ -416,7 +418,7 @@ TEST_P(GpuTilingTest, KeepsTheBits) {
   setenv("MOEFUSE_MULTIPROCESSORS", row().multiprocessors, 1);
   const Layer layer = backend().load(spec);
   unsetenv("MOEFUSE_MULTIPROCESSORS");
-  const Tensor x = random_input(row().tokens.back(), row().recipe.hidden, kF32);
+  const Tensor x = random_input(row().tokens.back(), row().recipe.hidden, row().input);
   const Tensor out = run(layer, x);
   EXPECT_TRUE(backend().is_accurate(out, spec, x, ids_of(run_router(layer, x).ids)));
   for (const std::int64_t tokens : std::span(row().tokens).first(row().tokens.size() - 1)) {

@@ -17,11 +17,10 @@ needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
     reason="needs an NVIDIA GPU",
 )
-on_hopper = pytest.mark.skipif(
-    os.environ.get("MOEFUSE_ARCH", "sm_90") != "sm_90"
-    or (torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)),
-    reason="only Hopper's kernel has this",
+HAS_OTHER_KERNEL = os.environ.get("MOEFUSE_ARCH", "sm_90") != "sm_90" or (
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)
 )
+on_hopper = pytest.mark.skipif(HAS_OTHER_KERNEL, reason="only Hopper's kernel has this")
 
 _ML_DTYPES = {torch.bfloat16: ml_dtypes.bfloat16, torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn}
 

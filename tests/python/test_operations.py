@@ -6,6 +6,7 @@ import torch
 import float64
 import moefuse
 from small_layer import (
+    HAS_OTHER_KERNEL,
     ROUTING,
     WIDTH,
     E,
@@ -29,7 +30,7 @@ def assert_like(result, source, dtype, shape):
 
 
 def assert_accurate(y, weights, x, ids, shares):
-    if getattr(y, "is_cuda", False):
+    if getattr(y, "is_cuda", False) and not HAS_OTHER_KERNEL:
         expected = float64.experts(weights, x, ids, shares, rounding=float64.through_fp8)
         assert float64.worst_error(y, expected) < 6e-2
     else:

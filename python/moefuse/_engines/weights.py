@@ -1,5 +1,6 @@
 """An engine's own parameters as `moefuse.Experts`. vLLM and SGLang name them alike."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -174,7 +175,9 @@ def compressed_nvfp4() -> Recipe:
 
 
 def _is_on_hopper(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == _HOPPER
+    is_borrowed = os.environ.get("MOEFUSE_ARCH", "") not in ("", "sm_90")
+    is_hopper = tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == _HOPPER
+    return is_hopper and not is_borrowed
 
 
 def _extended(tensor: torch.Tensor, axis: int, extra: int, fill: int = 0) -> torch.Tensor:

@@ -14,7 +14,7 @@ LogitsPlanner::LogitsPlanner(int device, const Target& target, const RouterConfi
     : config_(config),
       device_(device),
       multiprocessors_(target.multiprocessors),
-      has_wgmma_(target.is_hopper() && config.input.suits_wgmma()) {
+      has_wgmma_(target.is_hopper() && config.input.is_aligned_bf16()) {
   if (!config.input.has_router() || !has_wgmma_) return;
   const int experts = config.routing.num_experts;
   small_weight_map_ = map_of(weight, experts, tile_of(LogitsMethod::kSmallWgmma).experts);
@@ -33,12 +33,12 @@ TensorMapBytes LogitsPlanner::map_of(const Matrix& matrix, int rows, int box_row
 // Smaller tiles finish sooner while they all run at once, and move more bytes after that.
 LogitsMethod LogitsPlanner::method_for(int tokens) const {
   using enum LogitsMethod;
-  const auto runs_at_once = [&](LogitsMethod method) {
-    return tile_of(method).count(tokens, config_.routing.num_experts) <= multiprocessors_;
+  const auto rounds = [&](LogitsMethod method) {
+    return ceil_div(tile_of(method).count(tokens, config_.routing.num_experts), multiprocessors_);
   };
-  if (runs_at_once(kSmallMma)) return kSmallMma;
-  if (!has_wgmma_) return kLargeMma;
-  return runs_at_once(kSmallWgmma) ? kSmallWgmma : kLargeWgmma;
+  if (rounds(kSmallMma) <= 1) return kSmallMma;
+  if (has_wgmma_) return rounds(kSmallWgmma) <= 1 ? kSmallWgmma : kLargeWgmma;
+  return config_.input.is_aligned_bf16() && rounds(kLargeMma) > 3 ? kRingMma : kLargeMma;
 }
 
 void LogitsPlanner::plan(LayerParams& params) const {

@@ -38,4 +38,5 @@ moefuse_emulate(Emulated.LogitsAndGivenIds numerics_tests ServingTest.Logits*/cu
 moefuse_emulate(Emulated.AmpereFp8AndShared numerics_tests GpuOptionsTest.*/SharedGate_cuda MOEFUSE_ARCH=sm_80)
 moefuse_emulate(Emulated.Peers distributed_tests PeersTest.LayersWithAScale*)
 moefuse_emulate(FullEmulated.AmpereNvfp4 numerics_tests GpuOptionsTest.*/Nvfp4_cuda MOEFUSE_ARCH=sm_86)
+moefuse_emulate(FullEmulated.AmpereRouterTiles numerics_tests GpuTilingTest.*/RouterTiles_cuda MOEFUSE_ARCH=sm_86)
 moefuse_emulate(FullEmulated.Mxfp4WithFp8 numerics_tests GpuOptionsTest.*/Mxfp4WithFp8AndSpreadScales_cuda)

@@ -75,6 +75,8 @@ struct Thread {
   // cp.async that no arrival waits for yet, and when the last that one does will land.
   std::vector<Action> copies;
   std::uint64_t copies_due = 0;
+  // Where each group ends in `copies`.
+  std::vector<std::size_t> group_ends;
 
   int lane() const { return static_cast<int>(position.thread.x % kLanes); }
   int warp_number() const { return static_cast<int>(position.thread.x / kLanes); }

@@ -57,6 +57,7 @@ void copy_vector(Arguments& a) {
 }
 
 void arrive_after_copies(Arguments& a) {
+  self().group_ends.clear();
   if (a.opcode().find("noinc") == std::string::npos) ++barrier_at(a.word(0)).pending;
   self().copies_due = later(
       [copies = std::exchange(self().copies, {}), &barrier = barrier_at(a.word(0))] {
@@ -64,6 +65,17 @@ void arrive_after_copies(Arguments& a) {
         update(barrier, 1, 0);
       },
       self().copies_due);
+}
+
+// Copies land as late as they may, so that reading one too soon shows.
+void wait_for_groups(Arguments& a) {
+  std::vector<std::size_t>& ends = self().group_ends;
+  for (; ends.size() > a.word(0); ends.erase(ends.begin())) {
+    const std::size_t count = ends.front();
+    for (const Action& land : std::span(self().copies).first(count)) land();
+    self().copies.erase(self().copies.begin(), self().copies.begin() + std::ptrdiff_t(count));
+    for (std::size_t& end : ends) end -= count;
+  }
 }
 
 void load_box(Arguments& a) {
@@ -136,8 +148,12 @@ std::vector<Definition> memory_instructions() {
       {"mbarrier.(try|test)_wait.parity.*", try_wait},
       {"cp.async.c[ag].*", copy_vector},
       {"cp.async.mbarrier.arrive.*", arrive_after_copies},
+      {"cp.async.commit_group",
+       [](Arguments&) { self().group_ends.push_back(self().copies.size()); }},
+      {"cp.async.wait_group", wait_for_groups},
       {"cp.async.wait_all",
        [](Arguments&) {
+         self().group_ends.clear();
          for (const Action& land : std::exchange(self().copies, {})) land();
        }},
       {"cp.async.bulk.tensor.3d.*", load_box},

@@ -31,13 +31,13 @@ template <typename F, typename Sums>
 struct IntermediateGroup {
   MOEFUSE_INLINE float value(int lower, int octet, int odd,
                              uint32_t thread = thread_index()) const {
-    constexpr bool kRagged =
+    constexpr bool kHasRaggedWidth =
         kExperts.routed.width % kHalfRows != 0 || kExperts.shared.width % kHalfRows != 0;
     const float result =
         activate<F>(sums.halves[0].at(lower, octet, odd), sums.halves[half].at(lower, octet, odd));
     // Rows past I were read as zero bytes, which in some formats are not zeros.
     const int column = F::first_row(tile, half) + sums.weight_row(lower, octet, odd, thread);
-    return kRagged && column >= tile.expert_width() ? 0.0F : result;
+    return kHasRaggedWidth && column >= tile.expert_width() ? 0.0F : result;
   }
 
   MOEFUSE_INLINE GroupPlace place(const LayerParams& params, int token) const {
@@ -50,10 +50,9 @@ struct IntermediateGroup {
   int half;
 };
 
-// A quad holds all of a token's 128 columns, so nothing leaves the warp's registers.
 template <typename F>
-requires(!is_fp8(F::kRows)) MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group,
-                                                      const LayerParams& params, Relay& /*relay*/) {
+MOEFUSE_INLINE void store_in_bf16(IntermediateGroup<F, TokenRowSums> group,
+                                  const LayerParams& params) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     const bool exists = TokenRowSums::token(lower) < group.tile.tokens;
@@ -73,8 +72,8 @@ requires(!is_fp8(F::kRows)) MOEFUSE_INLINE void store(IntermediateGroup<F, Token
 }
 
 template <typename F>
-requires(is_fp8(F::kRows)) MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group,
-                                                     const LayerParams& params, Relay& /*relay*/) {
+MOEFUSE_INLINE void store_in_fp8(IntermediateGroup<F, TokenRowSums> group,
+                                 const LayerParams& params) {
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     float values[kHalfRows / 4];
@@ -90,6 +89,17 @@ requires(is_fp8(F::kRows)) MOEFUSE_INLINE void store(IntermediateGroup<F, TokenR
     if (exists && lane_in_quad() == 0) *place.scale = scale.from_fp8;
 
     store_quad_in_fp8<F::kRows>(values, scale.to_fp8, place, exists);
+  }
+}
+
+// A quad holds all of a token's 128 columns, so nothing leaves the warp's registers.
+template <typename F>
+MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerParams& params,
+                          Relay& /*relay*/) {
+  if constexpr (is_fp8(F::kRows)) {
+    store_in_fp8(group, params);
+  } else {
+    store_in_bf16(group, params);
   }
 }
 

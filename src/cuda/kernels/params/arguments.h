@@ -73,6 +73,7 @@ struct MatrixWeights {
     const float* global_scales;
     const char* codes;
   };
+  // Of the global scales, or of the codes.
   int64_t extra_expert_stride;
   // In vectors.
   int codes_row_stride;

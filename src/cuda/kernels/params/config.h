@@ -38,7 +38,7 @@ struct InputConfig {
 
   constexpr bool has_shared_gate() const { return shared_gate_width > 0; }
   constexpr bool has_router() const { return router_width > 0; }
-  constexpr bool suits_wgmma() const {
+  constexpr bool is_aligned_bf16() const {
     return aligned && router_input == DType::kBF16 && router_weight == DType::kBF16;
   }
 };

@@ -80,8 +80,8 @@ constexpr int self_routed_tokens(int top_k) { return smaller(24, 288 / top_k); }
 // Counters that many blocks add to get a 32-byte sector each.
 constexpr int kCounterStride = 8;
 
-// mma takes any format, and wgmma takes aligned BF16.
-enum class LogitsMethod : uint8_t { kSmallMma, kLargeMma, kSmallWgmma, kLargeWgmma };
+// The first two take any format, and the others aligned BF16. The third is for GPUs without wgmma.
+enum class LogitsMethod : uint8_t { kSmallMma, kLargeMma, kRingMma, kSmallWgmma, kLargeWgmma };
 
 constexpr bool is_on_wgmma(LogitsMethod method) { return method >= LogitsMethod::kSmallWgmma; }
 
@@ -98,6 +98,7 @@ struct LogitsTile {
 constexpr LogitsTile tile_of(LogitsMethod method) {
   if (method == LogitsMethod::kSmallMma) return {16, 8};
   if (method == LogitsMethod::kLargeMma) return {32, 32};
+  if (method == LogitsMethod::kRingMma) return {96, 128};
   return method == LogitsMethod::kSmallWgmma ? LogitsTile{64, 32} : LogitsTile{128, 128};
 }
 

@@ -37,6 +37,15 @@ MOEFUSE_INLINE void copy_async(float& destination, const void* source) {
 
 MOEFUSE_INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// A group is the thread's copies since the last one ended.
+MOEFUSE_INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// For all but the last `kInFlight`.
+template <int kInFlight>
+MOEFUSE_INLINE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+}
+
 struct CachePolicy {
   uint64_t bits;
 

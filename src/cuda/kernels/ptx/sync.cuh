@@ -51,6 +51,10 @@ MOEFUSE_INLINE void spin_until(Condition is_done) {
   }
 }
 
+// compute-sanitizer's racecheck cannot see that one lane arrives for its warp. In the kernel on
+// mma, letting each arrive for itself takes no longer.
+constexpr int kWarpArrivals = kIsHopper ? 1 : kWarpSize;
+
 // An mbarrier in shared memory. Arriving releases, and waiting acquires, within the block.
 class Barrier {
  public:
@@ -70,10 +74,10 @@ class Barrier {
                  : "memory");
   }
 
-  // One arrival for the warp, after every lane's earlier reads and writes.
+  // After every lane's earlier reads and writes. It counts as `kWarpArrivals`.
   MOEFUSE_INLINE void arrive_as_warp() {
     __syncwarp();
-    if (lane_index() == 0) arrive();
+    if (kWarpArrivals > 1 || lane_index() == 0) arrive();
   }
 
   // The phase also waits for `bytes` from the tensor memory accelerator.

@@ -10,6 +10,9 @@ namespace moefuse::cuda {
 // and 99 KB hold only two stages.
 constexpr int kTilesInFlight = kSharedBytes > 99 << 10 ? 4 : 2;
 
+// The warps that tell the scheduler when they are done with a tile.
+constexpr int kTileReaders = kIsHopper ? kMathWarps : kLayerWarps - 1;
+
 constexpr int kSelfRoutedTokens = self_routed_tokens(kTopK);
 
 MOEFUSE_INLINE bool is_paired(const LayerParams& params) { return kIsHopper && params.paired; }
@@ -53,8 +56,8 @@ struct Board {
   Mailbox claimed_position;
 
   MOEFUSE_INLINE void init_barriers(const LayerParams& params) {
-    for (Barrier& barrier : tile_posted) barrier.init(1);
-    for (Barrier& barrier : tile_stored) barrier.init(kMathWarps);
+    for (Barrier& barrier : tile_posted) barrier.init(kWarpArrivals);
+    for (Barrier& barrier : tile_stored) barrier.init(kTileReaders * kWarpArrivals);
     tile_wanted.init(cluster_blocks(params));
     outputs_ready.init(1);
     if constexpr (kHasPeers) fetch_seen.init(kGatherThreads / kWarpSize);
@@ -65,6 +68,12 @@ struct Board {
   MOEFUSE_INLINE const Tile& wait_for_tile(uint32_t number) {
     tile_posted[number % kTilesInFlight].wait(number / kTilesInFlight);
     return tiles[number % kTilesInFlight];
+  }
+
+  // For a warp that fills the stages, once it has read all that it needs of the tile. Hopper's have
+  // used those values by their last arrival on the ring, and save themselves this one.
+  MOEFUSE_INLINE void finish_feeding(uint32_t number) {
+    if constexpr (!kIsHopper) tile_stored[number % kTilesInFlight].arrive_as_warp();
   }
 
   MOEFUSE_INLINE int id_of(const LayerParams& params, int slot) const {

@@ -117,7 +117,8 @@ class MmaLogits {
   // The two octets of tokens, and the one of experts. The padding spreads the rows over the banks.
   using StagedRows = uint16_t[3][8][kLogitsRun + kMmaDepth];
   // Read in place, a row costs a request to L2 for each 32 bytes, and staged, for each line.
-  static constexpr bool kIsStaged = kMethod == LogitsMethod::kSmallMma && kInput.suits_wgmma() &&
+  static constexpr bool kIsStaged = kMethod == LogitsMethod::kSmallMma &&
+                                    kInput.is_aligned_bf16() &&
                                     sizeof(Memory) >= (kLayerWarps + 1) * sizeof(StagedRows);
   static constexpr int kStagingWarps = kIsStaged ? kLayerWarps : 0;
   static constexpr int kRunsAtOnce = (sizeof(Memory) - kStagingWarps * sizeof(StagedRows)) /

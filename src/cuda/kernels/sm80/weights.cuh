@@ -125,7 +125,6 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
       }
     }
     if (F::kIsPacked && step == 0) prefetch_scales<F>(params, tile);
-    // After a lane's last arrival it no longer reads the tile, which may then be reused.
     ring.full[cursor.stage()].arrive_after_copies();
   }
 }
@@ -136,6 +135,7 @@ MOEFUSE_INLINE void load_weights(const LayerParams& params, Board& board, Ring& 
     const Tile& tile = board.wait_for_tile(number);
     if (tile.phase == Phase::kEnd) break;
     with_format(tile, [&]<typename F>(F) { load_tile<F>(params, board, ring, tile, cursor); });
+    board.finish_feeding(number);
   }
   wait_for_async_copies();
 }

@@ -140,7 +140,7 @@ MOEFUSE_INLINE void compute_logits(const LayerParams& params, Memory& memory,
   using enum LogitsMethod;
   if (params.logits_method == kSmallMma) {
     MmaLogits<kSmallMma, Memory>(params, tile).compute(memory);
-  } else if constexpr (!kInput.suits_wgmma()) {
+  } else if constexpr (!kInput.is_aligned_bf16()) {
     MmaLogits<kLargeMma, Memory>(params, tile).compute(memory);
   } else if (params.logits_method == kSmallWgmma) {
     WgmmaLogits<kSmallWgmma, Memory>(params, memory, barriers, tile, earlier).compute();

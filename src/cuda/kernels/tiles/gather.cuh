@@ -106,6 +106,7 @@ MOEFUSE_INLINE void gather_tokens(const LayerParams& params, Board& board, Ring&
       }
     });
     cursor.end_tile();
+    board.finish_feeding(number);
   }
   wait_for_async_copies();
 }

@@ -9,16 +9,18 @@ namespace moefuse::cuda {
 // One step, for the tile's first `kOctets` octets of tokens.
 template <int kOctets, typename F, typename Operands, int kTokens, bool kSplit>
 MOEFUSE_INLINE void add_step(WeightRowSums<kTokens, kSplit>& sums, Operands& operands,
-                             const Stage& stage, TokenRows<F> rows, int step_in_stage) {
+                             const Stage& stage, TokenRows<F> rows, int step_in_stage,
+                             uint32_t lane) {
   // A load brings both words of B for two octets.
-  const uint32_t token = lane_index() / 16 * 8 + lane_index() % 8;
-  const uint32_t second = lane_index() / 8 % 2;
+  const uint32_t token = lane / 16 * 8 + lane % 8;
+  const uint32_t second = lane / 8 % 2;
   // Given a whole step, ptxas decodes so far ahead that these spill without Hopper's registers.
   constexpr bool kIsTight =
       !kIsHopper && F::kIsPacked && (kTokens > 32 || F::kKind.has_zero_points);
-  constexpr int kUnroll = kIsTight ? 1 : F::kStepDepth / kSliceDepth;
+  constexpr int kSlices = F::kStepDepth / kSliceDepth;
+  constexpr int kUnroll = !kIsTight ? kSlices : F::kKind.has_zero_points ? 1 : kSlices / 2;
 #pragma unroll kUnroll
-  for (int index = 0; index < F::kStepDepth / kSliceDepth; ++index) {
+  for (int index = 0; index < kSlices; ++index) {
     const Slice slice = operands.decode(stage, index);
 #pragma unroll
     for (int i = 0; i < kSliceProducts; ++i) {
@@ -52,16 +54,18 @@ MOEFUSE_INLINE void skip_stages(StageReader& stage, int steps, int per_stage) {
 template <typename F, int kOctets, typename Operands, int kTokens, bool kSplit>
 MOEFUSE_INLINE void multiply_on_mma(WeightRowSums<kTokens, kSplit>& sums, Operands operands,
                                     StageReader& stage, int steps, int per_stage) {
+  constexpr bool kIsNarrow = kTokens <= kMaxNarrowTokens;
   const TokenRows<F> rows(per_stage);
+  // A narrow tile has the registers to keep it, and no time to read it anew.
+  const uint32_t lane = lane_index();
 #pragma unroll 1
   for (; steps > 0; steps -= per_stage, stage.advance()) {
     operands.prepare(per_stage);
     stage.wait_without_wgmma();
 #pragma unroll 1
-    for (int i = 0; i < (kTokens > kMaxNarrowTokens ? 1 : steps_in_stage<F>(steps, per_stage));
-         ++i) {
+    for (int i = 0; i < (kIsNarrow ? steps_in_stage<F>(steps, per_stage) : 1); ++i) {
       operands.load(stage.current(), i);
-      add_step<kOctets>(sums, operands, stage.current(), rows, i);
+      add_step<kOctets>(sums, operands, stage.current(), rows, i, kIsNarrow ? lane : lane_index());
     }
     // With one step there is no loop to end, and ptxas would release before the last loads are
     // used.

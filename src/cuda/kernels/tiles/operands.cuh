@@ -124,8 +124,7 @@ class PackedOperands {
       decoders_[i].set_scale(bits.scale, dtype_);
       if constexpr (F::kKind.has_zero_points) decoders_[i].set_zero_point(bits.zero_point);
     }
-    const auto* rows =
-        reinterpret_cast<const Codes*>(&stage.weights[step_in_stage]) + lane_in_quad();
+    const auto* rows = reinterpret_cast<const Codes*>(&stage.weights[step_in_stage]) + rows_.part();
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
       codes_[i] = rows[4 * (rows_.half(i) * kHalfRows + rows_.row(i))];

@@ -22,16 +22,21 @@ class ThreadRows {
 
   // Without registers to spare, the rows are worked out at each use.
   MOEFUSE_INLINE ThreadRows(const Tile& tile, bool is_kept)
-      : first_(fragment_row(kSplit ? tile.split_side() : 0)), is_kept_(is_kept) {}
+      : first_(fragment_row(kSplit ? tile.split_side() : 0)),
+        part_(lane_in_quad()),
+        is_kept_(is_kept) {}
 
   static constexpr int half(int i) { return kSplit ? i : i / 2; }
   static constexpr int below_first(int i) { return kSplit ? 0 : i % 2 * 8; }
   MOEFUSE_INLINE int row(int i) const {
     return is_kept_ ? first_ + below_first(i) : fragment_row(i % 2);
   }
+  // Which quarter of a step it has of each.
+  MOEFUSE_INLINE int part() const { return is_kept_ ? part_ : lane_in_quad(); }
 
  private:
   int first_;
+  int part_;
   bool is_kept_;
 };
 

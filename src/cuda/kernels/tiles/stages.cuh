@@ -121,7 +121,8 @@ struct Ring {
 
   MOEFUSE_INLINE void init_barriers(const LayerParams& params, int weight_arrivals) {
     for (Barrier& barrier : full) barrier.init(weight_arrivals + kGatherThreads);
-    for (Barrier& barrier : empty) barrier.init(kMathWarps * cluster_blocks(params));
+    for (Barrier& barrier : empty)
+      barrier.init(kMathWarps * kWarpArrivals * cluster_blocks(params));
   }
 
   MOEFUSE_INLINE void wait_until_empty(Cursor cursor) {
