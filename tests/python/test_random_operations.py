@@ -97,7 +97,10 @@ class Subject:
         self.undo.append(lambda: parametrize.remove_parametrizations(module, name, keep))
 
     def prune(self):
-        module, name, _ = self.matrix()
+        module, name, path = self.matrix()
+        if "base_layer" in path and not isinstance(module, torch.nn.Linear):
+            # PEFT cannot adapt a pruned parameter, in the plain twin either.
+            return
         prune.ln_structured(module, name, 0.25, n=1, dim=-1)
         self.undo.append(lambda: prune.remove(module, name))
 
