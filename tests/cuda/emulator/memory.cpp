@@ -72,8 +72,9 @@ void wait_for_groups(Arguments& a) {
   std::vector<std::size_t>& ends = self().group_ends;
   for (; ends.size() > a.word(0); ends.erase(ends.begin())) {
     const std::size_t count = ends.front();
-    for (const Action& land : std::span(self().copies).first(count)) land();
-    self().copies.erase(self().copies.begin(), self().copies.begin() + std::ptrdiff_t(count));
+    std::vector<Action>& copies = self().copies;
+    for (const Action& land : std::span(copies).first(count)) land();
+    copies.erase(copies.begin(), copies.begin() + static_cast<std::ptrdiff_t>(count));
     for (std::size_t& end : ends) end -= count;
   }
 }
