@@ -88,12 +88,13 @@ TEST_F(KernelCache, AnEntryWithAFlippedBitIsRebuilt) {
   const Binary first = build();
   const fs::path entry = files().at(0);
   const auto size = static_cast<std::streamoff>(fs::file_size(entry));
-  const std::streamoff in_log = size - std::ssize(first.cubin) - 40;
-  for (const std::streamoff at :
-       {std::streamoff{9}, in_log, size / 2, size - 24, size - 9, size - 1}) {
+  const std::streamoff in_log = -std::ssize(first.cubin) - 40;
+  // Some count from the end, since the log has the compile's time and so changes its length.
+  for (const std::streamoff at : std::vector<std::streamoff>{9, in_log, size / 2, -24, -9, -1}) {
+    const std::ios::seekdir from = at < 0 ? std::ios::end : std::ios::beg;
     std::fstream file(entry, std::ios::in | std::ios::out | std::ios::binary);
-    const int byte = file.seekg(at).get();
-    file.seekp(at).put(static_cast<char>(byte ^ 1)).flush();
+    const int byte = file.seekg(at, from).get();
+    ASSERT_TRUE(file.seekp(at, from).put(static_cast<char>(byte ^ 1)).flush());
     expect_one_rebuild(first.cubin);
   }
 }
