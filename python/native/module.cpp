@@ -6,6 +6,7 @@
 #include "calls.h"
 #include "core/fail.h"
 #include "core/validate.h"
+#include "cuda/launch/target.h"
 #include "exports.h"
 #include "families.h"
 #include "ffi/dlpack.h"
@@ -94,6 +95,11 @@ TVMFFIAny wait(Arguments& arguments) {
   return kNone;
 }
 
+// Whether that GPU gets Hopper's kernel, which MOEFUSE_ARCH has a say in.
+TVMFFIAny runs_as_hopper(Arguments& arguments) {
+  return make_integer(cuda::target_of(arguments.integer("device")).is_hopper() ? 1 : 0);
+}
+
 }  // namespace
 }  // namespace moefuse::python
 
@@ -120,6 +126,7 @@ MOEFUSE_EXPORT(files_for_layer)
 MOEFUSE_EXPORT(describe_block)
 MOEFUSE_EXPORT(reinterpret)
 MOEFUSE_EXPORT(wait)
+MOEFUSE_EXPORT(runs_as_hopper)
 MOEFUSE_EXPORT(unowned_view)
 MOEFUSE_EXPORT(tensor_bytes)
 MOEFUSE_EXPORT(tensor_from_bytes)

@@ -1,25 +1,20 @@
 """The one layer that these tests share, since each other one costs a compile on a GPU."""
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import moefuse
+from moefuse._native import native
 
 E, K, H, WIDTH = 8, 2, 256, 128
 BLOCK = 128
 ROUTING = moefuse.Routing(E, K, score="sigmoid", normalize=True, scale=2.5)
 
-needs_gpu = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0),
-    reason="needs an NVIDIA GPU",
-)
-HAS_OTHER_KERNEL = os.environ.get("MOEFUSE_ARCH", "sm_90") != "sm_90" or (
-    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)
-)
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+HAS_OTHER_KERNEL = HAS_GPU and not native.runs_as_hopper(0)
 on_hopper = pytest.mark.skipif(HAS_OTHER_KERNEL, reason="only Hopper's kernel has this")
 
 _ML_DTYPES = {torch.bfloat16: ml_dtypes.bfloat16, torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn}

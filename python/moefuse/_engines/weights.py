@@ -1,6 +1,5 @@
 """An engine's own parameters as `moefuse.Experts`. vLLM and SGLang name them alike."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +8,7 @@ import torch
 
 from moefuse._engines import ACTIVATIONS, Declined, activations
 from moefuse._layer import Experts
+from moefuse._native import native
 from moefuse._spec import Activation
 
 Format = Literal["bf16", "fp16", "fp32", "fp8", "mxfp4", "nvfp4", "int4", "int8"]
@@ -25,7 +25,6 @@ _BLOCK_COLUMNS = (32, 64, 128)
 # Two nibbles that each stand for 0.
 _INT4_ZEROS = 0x88
 _NVFP4_BLOCK = (1, 16)
-_HOPPER = (9, 0)
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,8 @@ class Recipe:
         text = self._describe_format(module)
         if activations() is None:
             return text
-        if self.format == "mxfp4" and _is_on_hopper(getattr(module, self.names()["down"])):
+        down = getattr(module, self.names()["down"])
+        if self.format == "mxfp4" and down.is_cuda and native.runs_as_hopper(down.device.index):
             return f"{text} with FP8 activations"
         return f"{text} ({ACTIVATIONS} is for mxfp4 on Hopper)"
 
@@ -172,12 +172,6 @@ def compressed_nvfp4() -> Recipe:
         global_scale="weight_global_scale",
         repacked_from="compressed-nvfp4",
     )
-
-
-def _is_on_hopper(tensor: torch.Tensor) -> bool:
-    is_borrowed = os.environ.get("MOEFUSE_ARCH", "") not in ("", "sm_90")
-    is_hopper = tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) == _HOPPER
-    return is_hopper and not is_borrowed
 
 
 def _extended(tensor: torch.Tensor, axis: int, extra: int, fill: int = 0) -> torch.Tensor:
