@@ -383,6 +383,7 @@ std::vector<Tiling> tilings() {
           {"QuartersOfNibbles", shape(3, 1, 416, 160), mxfp4, "10", {1, 2, 9}},
           {"QuartersOfBytes", shape(3, 1, 416, 96, 96), quantised(kI8, kBF16, 1, 32), "10", {1, 9}},
           {"SplitFp8", shape(3, 1, 1120, 96, 112), fp8, "", {1, 2, 7, 64}},
+          {"SplitBf16", shape(3, 1, 1056, 96, 112), [](ExpertsSpec&) {}, "", {1, 2, 7, 64}},
           {"RunsOfInt4", shape(6, 2, 1184, 96), quantised(kI4x2, kBF16, 1, 32), "2", {1, 9, 200}},
           {"RunsOfMxfp4WithFp8",
            shape(6, 2, 1184, 96),

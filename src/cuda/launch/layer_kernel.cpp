@@ -14,8 +14,10 @@ constexpr int kNarrowTileSlotsPerExpert = 56;
 constexpr int kOneTileSlotsPerExpert = 104;
 // From this mean on, 98% of the experts have a token if the routing is even.
 constexpr int kBusySlotsPerExpert = 4;
-// About as much as the memory delivers while the tokens are being routed.
-constexpr int kWarmSteps = 4;
+// While the router GEMM sums this many columns, the memory delivers about a step for each block.
+constexpr int kColumnsPerWarmStep = 900;
+// More would leave L2 before they are used.
+constexpr int kMostWarmSteps = 8;
 // With fewer items than this, the blocks would end too far apart.
 constexpr int kFewestItemsPerBlock = 6;
 
@@ -79,7 +81,9 @@ void LayerKernel::plan_experts(LayerParams& params) const {
   if (ranks > 0) return;
   if (slots <= kMaxNarrowTokens) plan_splits(params, slots);
   plan_runs(params, slots);
-  params.warm_steps = !has_many && slots >= kBusySlotsPerExpert * experts ? kWarmSteps : 0;
+  if (!has_many && slots >= kBusySlotsPerExpert * experts) {
+    params.warm_steps = smaller(ceil_div(hidden, kColumnsPerWarmStep), kMostWarmSteps);
+  }
   // Outputs that do not fit in L2 have been written to memory already.
   params.discards_outputs = params.tokens > self_routed_tokens(config_.routing.top_k) &&
                             std::int64_t{2} * slots * hidden < l2_bytes_;
@@ -101,7 +105,8 @@ void LayerKernel::plan_splits(LayerParams& params, int slots) const {
     // Expanding weights takes longer than reading them.
     params.gate_up_splits = splits_for(gate_up_tiles, 2);
     params.down_splits = splits_for(down_tiles, 1);
-  } else if (may_split_halves(experts, config_.routing.top_k) && params.swap_limit > 0) {
+  } else if (is_hopper_ && may_split_halves(experts, config_.routing.top_k) &&
+             (params.swap_limit > 0 || experts.routed.kind.rows != RowForm::kFp8)) {
     // One multiprocessor can take in no more than a thirtieth of what the memory delivers.
     params.gate_up_splits = splits_for(gate_up_tiles, 1);
   }

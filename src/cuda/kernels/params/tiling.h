@@ -45,18 +45,21 @@ constexpr int gate_up_panels_of(const BankConfig& bank) {
   return ceil_div(bank.width, bank.kind.has_gate() ? kHalfRows : kPanelRows);
 }
 
-// In FP8, one block of a pair may multiply the gate and the other the up rows. The kernel has that
-// code only if one token's tiles leave half of an H100 idle.
+// Where wgmma reads the weights as they lie, one block of a pair may multiply the gate and the
+// other the up rows. The kernel has that code only if one token's tiles leave half of an H100 idle.
 constexpr bool may_split_halves(const ExpertsConfig& experts, int top_k) {
   const BankKind& kind = experts.routed.kind;
-  return kind.rows == RowForm::kFp8 && kind.has_gate() && experts.shared.kind == kind &&
-         experts.peers.ranks == 0 && top_k * gate_up_panels_of(experts.routed) <= 66;
+  return (kind.rows == RowForm::kFp8 || kind.lies_as_wgmma_reads()) && kind.has_gate() &&
+         experts.shared.kind == kind && experts.peers.ranks == 0 &&
+         top_k * gate_up_panels_of(experts.routed) <= 66;
 }
 
 // The most down tiles in an item of the queue. One of fewer than eight steps would take the
 // scheduler longer than it takes the memory.
 constexpr int longest_run(const ExpertsConfig& experts) {
-  return experts.peers.ranks > 0 ? 1 : larger(8 / ceil_div(experts.routed.width, kGroupValues), 1);
+  // A step of 16-bit weights is half as deep, for as many bytes.
+  const int depth = experts.routed.kind.rows == RowForm::kBf16 ? kGroupValues / 2 : kGroupValues;
+  return experts.peers.ranks > 0 ? 1 : larger(8 / ceil_div(experts.routed.width, depth), 1);
 }
 
 // What one step of a tile takes of each weight row. Packed weights that are expanded take half as

@@ -68,7 +68,19 @@ MOEFUSE_INLINE RegisterOperand load_operand(uint32_t row) {
   return a;
 }
 
-// The reverse.
+// The row, of 16, whose address a lane passes to `load_operand`, and which of a product's two
+// vectors in that row.
+struct LanePlace {
+  uint32_t row;
+  uint32_t vector;
+};
+MOEFUSE_INLINE LanePlace place_in_a(uint32_t lane) { return {lane % 16, lane / 16}; }
+// A load brings both words of B for two octets.
+MOEFUSE_INLINE LanePlace place_in_b(uint32_t lane) {
+  return {lane / 16 * 8 + lane % 8, lane / 8 % 2};
+}
+
+// The reverse of `load_operand`.
 MOEFUSE_INLINE void store_operand(uint32_t row, RegisterOperand a) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3])

@@ -86,7 +86,9 @@ MOEFUSE_WGMMA(wgmma_fp8, 32, 16, "k32.f32.e4m3.e4m3", "%16, %17, p, 1, 1", "%18"
 MOEFUSE_WGMMA(wgmma_fp8, 64, 32, "k32.f32.e4m3.e4m3", "%32, %33, p, 1, 1", "%34")
 MOEFUSE_WGMMA(wgmma_fp8, 128, 64, "k32.f32.e4m3.e4m3", "%64, %65, p, 1, 1", "%66")
 MOEFUSE_WGMMA(wgmma_e5m2_b, 128, 64, "k32.f32.e4m3.e5m2", "%64, %65, p, 1, 1", "%66")
+MOEFUSE_WGMMA(wgmma_bf16, 16, 8, "k16.f32.bf16.bf16", "%8, %9, p, 1, 1, 0, 0", "%10")
 MOEFUSE_WGMMA(wgmma_bf16, 32, 16, "k16.f32.bf16.bf16", "%16, %17, p, 1, 1, 0, 0", "%18")
+MOEFUSE_WGMMA(wgmma_bf16, 64, 32, "k16.f32.bf16.bf16", "%32, %33, p, 1, 1, 0, 0", "%34")
 MOEFUSE_WGMMA(wgmma_bf16, 128, 64, "k16.f32.bf16.bf16", "%64, %65, p, 1, 1, 0, 0", "%66")
 
 // Always accumulates.
@@ -125,6 +127,12 @@ MOEFUSE_INLINE void wgmma_bf16(Fragment<128> (&d)[2], uint64_t a, uint64_t b) {
                : MOEFUSE_VALUES_64(d[0]), MOEFUSE_VALUES_64(d[1]) : "l"(a), "l"(b));
 }
 // clang-format on
+
+template <int kColumns>
+MOEFUSE_INLINE void add_bf16_step(Fragment<kColumns>& d, SharedOperand a, SharedOperand b) {
+#pragma unroll
+  for (int i = 0; i < kProductsInRow; ++i) wgmma_bf16(d, a.descriptor(i), b.descriptor(i), true);
+}
 
 enum class Fp8Kind : uint8_t { kE4m3, kE5m2 };
 

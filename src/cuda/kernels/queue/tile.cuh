@@ -18,7 +18,7 @@ constexpr bool kHasRaggedTiles =
 
 constexpr int kRoutedGateUpPanels = gate_up_panels_of(kExperts.routed);
 constexpr int kSharedGateUpPanels = gate_up_panels_of(kExperts.shared);
-constexpr bool kMaySplitHalves = may_split_halves(kExperts, kTopK);
+constexpr bool kMaySplitHalves = kIsHopper && may_split_halves(kExperts, kTopK);
 
 // Without `setmaxnreg`, a math warp has registers for half as many sums.
 constexpr int kMostTokens = kIsHopper ? kTileTokens : kMaxSwappedTokens;
@@ -45,7 +45,7 @@ struct Tile {
   uint8_t warps;
   // It is the last of its item, so the block claims another as it ends.
   bool ends_item;
-  // Counts the block's gate/up tiles, for the barriers of split FP8 tiles.
+  // Counts the block's gate/up tiles, for the barriers of those that a pair splits into halves.
   uint8_t gate_up_number;
   // Counts all its tiles.
   uint32_t number;
@@ -111,9 +111,10 @@ struct BankFormat {
     return kIsPacked && tile.may_double_stages ? 2 : 1;
   }
 
-  // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then.
-  static MOEFUSE_INLINE bool streams(const Tile& tile) {
-    return tile.streams_weights && !is_for_nibbles(kRows);
+  // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then,
+  // unless the call is so short that its weights hardly fill L2.
+  static MOEFUSE_INLINE bool streams(const LayerParams& params, const Tile& tile) {
+    return tile.streams_weights && (!is_for_nibbles(kRows) || params.tokens <= 2);
   }
 
   static MOEFUSE_INLINE WeightLayout layout(const Tile& tile) {
@@ -162,7 +163,8 @@ struct BankFormat {
   }
 };
 
-// A block's share of a split FP8 tile: the half that has its rank, with two steps in each stage.
+// A block's share of a split FP8 or BF16 tile: the half that has its rank, with two steps in each
+// stage.
 struct OneHalf : BankFormat<kRoutedBank> {
   static constexpr bool kHasOneHalf = true;
   static MOEFUSE_INLINE int steps_per_stage(const Tile& /*tile*/) { return 2; }

@@ -92,10 +92,10 @@ class RingLogits {
   }
 
   static MOEFUSE_INLINE void multiply(Square& sums, const Operands& stage) {
-    const uint32_t lane = lane_index();
-    const uint32_t token = warp_token() + lane % 16;
-    // A load brings both words of B for two octets.
-    const uint32_t expert = warp_expert() + lane / 16 * 8 + lane % 8;
+    const LanePlace a = place_in_a(lane_index());
+    const LanePlace b = place_in_b(lane_index());
+    const uint32_t token = warp_token() + a.row;
+    const uint32_t expert = warp_expert() + b.row;
 #pragma unroll
     for (int product = 0; product < kProductsInRow; ++product) {
       RegisterOperand inputs[kStrips];
@@ -103,16 +103,16 @@ class RingLogits {
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
         inputs[i] = load_operand(
-            shared_address(&stage.inputs.vector(token + 16 * i, 2 * product + lane / 16)));
+            shared_address(&stage.inputs.vector(token + 16 * i, 2 * product + a.vector)));
         weights[i] = load_operand(
-            shared_address(&stage.weights.vector(expert + 16 * i, 2 * product + lane / 8 % 2)));
+            shared_address(&stage.weights.vector(expert + 16 * i, 2 * product + b.vector)));
       }
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
 #pragma unroll
         for (int octet = 0; octet < kSide / 8; ++octet) {
-          const uint32_t* const b = &weights[octet / 2].words[octet % 2 * 2];
-          mma_bf16(&sums[i].at(0, octet, 0), inputs[i], b[0], b[1]);
+          const uint32_t* const words = &weights[octet / 2].words[octet % 2 * 2];
+          mma_bf16(&sums[i].at(0, octet, 0), inputs[i], words[0], words[1]);
         }
       }
     }

@@ -7,7 +7,7 @@
 #include "cuda/kernels/sm90/multiply_bf16.cuh"
 #include "cuda/kernels/sm90/multiply_fp8.cuh"
 #include "cuda/kernels/sm90/multiply_mxfp4.cuh"
-#include "cuda/kernels/sm90/split_fp8.cuh"
+#include "cuda/kernels/sm90/split_halves.cuh"
 #include "cuda/kernels/sm90/weights.cuh"
 #include "cuda/kernels/tiles/gather.cuh"
 #include "cuda/kernels/tiles/phases.cuh"
@@ -86,7 +86,12 @@ MOEFUSE_INLINE void compute_half(const LayerParams& params, BlockState& state, S
                                  const Tile& tile) {
   WeightRowSums<kMaxNarrowTokens> sums = {};
   if (rank_in_cluster() == 0) state.handover.invite();
-  multiply_half(sums.halves[0], reader, uniform(F::steps(tile)));
+  const int steps = uniform(F::steps(tile));
+  if constexpr (F::kIsNative) {
+    multiply_fp8_half(sums.halves[0], reader, steps);
+  } else {
+    multiply_bf16_half(sums.halves[0], reader, steps);
+  }
   reader.end_tile();
   if (rank_in_cluster() != 0)
     return state.handover.send(sums.halves[0], state.relay, tile.gate_up_number);

@@ -1,4 +1,5 @@
-// The main loops for BF16 tokens, with weights of any format as the register operand.
+// The main loops for BF16 tokens. wgmma reads plain BF16 weights in the stage, and those of any
+// other format become its register operand.
 //
 // The tensor cores keep the sums, and add the products in order of depth at every width.
 #pragma once
@@ -49,8 +50,30 @@ MOEFUSE_INLINE void multiply_on_wgmma(WeightRowSums<kTokens>& sums, Operands ope
   for (auto& half : sums.halves) half.pin();
 }
 
-// Wide tiles whose weights wgmma can read as they lie. A step's products are started before the
-// last step's have ended.
+// For weights that wgmma can read as they lie.
+template <int kTokens>
+MOEFUSE_INLINE void multiply_in_stage(WeightRowSums<kTokens>& sums, StageReader& stage, int steps) {
+  const int first_row = warpgroup_row();
+#pragma unroll
+  for (auto& half : sums.halves) half.pin();
+#pragma unroll 1
+  for (; steps > 0; --steps, stage.advance()) {
+    stage.wait();
+    begin_products();
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      add_bf16_step(sums.halves[half], {stage.current().weights[half], first_row},
+                    stage.current().tokens);
+    }
+    commit_products();
+    wait_for_products();
+    stage.release();
+  }
+#pragma unroll
+  for (auto& half : sums.halves) half.pin();
+}
+
+// Wide tiles of such weights. A step's products are started before the last step's have ended.
 template <typename F>
 MOEFUSE_INLINE void multiply_bf16(TokenRowSums& sums, const LayerParams& /*params*/,
                                   StageReader& reader, const Tile& /*tile*/, int steps) {
@@ -86,15 +109,19 @@ MOEFUSE_INLINE void multiply_bf16(WeightRowSums<kTokens, kSplit>& sums, const La
       (kSplit && !uniform(tile.has_warp(warp_index())))) {
     return skip_stages(stage, steps, per_stage);
   }
-  const auto operands = operands_for<F, kTokens, kSplit>(params, tile);
-  if constexpr (kTokens > kMaxNarrowTokens) {
-    multiply_on_wgmma<F>(sums, operands, stage, steps);
-  } else if (F::kIsPacked && uniform(tile.tokens) <= 8) {
-    multiply_on_mma<F, 1>(sums, operands, stage, steps, per_stage);
+  if constexpr (F::kKind.lies_as_wgmma_reads()) {
+    multiply_in_stage(sums, stage, steps);
   } else {
-    multiply_on_mma<F, 2>(sums, operands, stage, steps, per_stage);
+    const auto operands = operands_for<F, kTokens, kSplit>(params, tile);
+    if constexpr (kTokens > kMaxNarrowTokens) {
+      multiply_on_wgmma<F>(sums, operands, stage, steps);
+    } else if (F::kIsPacked && uniform(tile.tokens) <= 8) {
+      multiply_on_mma<F, 1>(sums, operands, stage, steps, per_stage);
+    } else {
+      multiply_on_mma<F, 2>(sums, operands, stage, steps, per_stage);
+    }
+    apply_gains(sums, operands);
   }
-  apply_gains(sums, operands);
 }
 
 }  // namespace moefuse::cuda

@@ -95,7 +95,8 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
   const StepScales<F> scales(params, tile, F::kHasOneHalf ? rank_in_cluster() : lane % kHalves);
   const bool copies_scales = stages_scales<F>(tile.tokens, tile.is_split);
   const ScaleCopier<F> copiers[kHalves] = {{params, tile, 0, lane}, {params, tile, 1, lane}};
-  const CachePolicy policy = F::streams(tile) ? CachePolicy::streaming() : CachePolicy::normal();
+  const CachePolicy policy =
+      F::streams(params, tile) ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
   const int claiming_step = claiming_step_of<F>(tile, kClaimAhead);

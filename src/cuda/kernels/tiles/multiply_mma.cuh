@@ -11,9 +11,7 @@ template <int kOctets, typename F, typename Operands, int kTokens, bool kSplit>
 MOEFUSE_INLINE void add_step(WeightRowSums<kTokens, kSplit>& sums, Operands& operands,
                              const Stage& stage, TokenRows<F> rows, int step_in_stage,
                              uint32_t lane) {
-  // A load brings both words of B for two octets.
-  const uint32_t token = lane / 16 * 8 + lane % 8;
-  const uint32_t second = lane / 8 % 2;
+  const auto [token, second] = place_in_b(lane);
   // Given a whole step, ptxas decodes so far ahead that these spill without Hopper's registers.
   constexpr bool kIsTight =
       !kIsHopper && F::kIsPacked && (kTokens > 32 || F::kKind.has_zero_points);
@@ -62,13 +60,24 @@ MOEFUSE_INLINE void multiply_on_mma(WeightRowSums<kTokens, kSplit>& sums, Operan
   for (; steps > 0; steps -= per_stage, stage.advance()) {
     operands.prepare(per_stage);
     stage.wait_without_wgmma();
+    const int count = kIsNarrow ? steps_in_stage<F>(steps, per_stage) : 1;
+    if (kSplit && count == 2) {
+      // A split tile leaves too few warps to hide each other's latencies, so its steps overlap.
+      Operands second = operands;
+      operands.load(stage.current(), 0);
+      second.load(stage.current(), 1);
+      add_step<kOctets>(sums, operands, stage.current(), TokenRows<F>(2), 0, lane);
+      add_step<kOctets>(sums, second, stage.current(), TokenRows<F>(2), 1, lane);
+    } else {
 #pragma unroll 1
-    for (int i = 0; i < (kIsNarrow ? steps_in_stage<F>(steps, per_stage) : 1); ++i) {
-      operands.load(stage.current(), i);
-      add_step<kOctets>(sums, operands, stage.current(), rows, i, kIsNarrow ? lane : lane_index());
+      for (int i = 0; i < count; ++i) {
+        operands.load(stage.current(), i);
+        add_step<kOctets>(sums, operands, stage.current(), rows, i,
+                          kIsNarrow ? lane : lane_index());
+      }
     }
-    // With one step there is no loop to end, and ptxas would release before the last loads are
-    // used.
+    // With one step there is no loop or branch to end, and ptxas would release before the last
+    // loads are used.
     if constexpr (!F::kIsPacked) fence_async_proxy();
     stage.release();
   }

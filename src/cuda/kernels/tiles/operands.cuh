@@ -50,13 +50,14 @@ class PlainOperands {
     for (int half = 0; half < kHalves; ++half) {
       const SwizzledRows<kHalfRows>& rows = stage.weights[half];
       if (layout_ == WeightLayout::kRows) {
-        halves[half] = load_operand(
-            shared_address(&rows.vector(warp * 16 + lane % 16, 2 * product + lane / 16)));
+        const auto [row, second] = place_in_a(lane);
+        halves[half] =
+            load_operand(shared_address(&rows.vector(warp * 16 + row, 2 * product + second)));
       } else {
         // A half is two boxes, each with a row for every depth and the columns of four warps.
-        const uint32_t depth = 16 * product + lane / 16 * 8 + lane % 8;
+        const auto [row, second] = place_in_b(lane);
         halves[half] = load_transposed_operand(shared_address(
-            &rows.vector(warp / 4 * kColumnBoxSide + depth, warp % 4 * 2 + lane / 8 % 2)));
+            &rows.vector(warp / 4 * kColumnBoxSide + 16 * product + row, warp % 4 * 2 + second)));
       }
     }
   }

@@ -1,7 +1,7 @@
-// FP8 gate/up tiles that a pair splits, where they are too few to keep the memory busy.
+// FP8 and BF16 gate/up tiles that a pair splits, where they are too few to keep the memory busy.
 //
-// A group of the intermediate shares a scale, so one block must see all of it. The first block
-// multiplies the gate, and the second hands it the sums of the up rows.
+// In FP8 a group of the intermediate shares a scale, so one block must see all of it. The first
+// block multiplies the gate, and the second hands it the sums of the up rows.
 #pragma once
 
 #include "cuda/kernels/sm90/multiply_fp8.cuh"
@@ -10,7 +10,7 @@ namespace moefuse::cuda {
 
 using HalfSums = Fragment<kMaxNarrowTokens>;
 
-MOEFUSE_INLINE void multiply_half(HalfSums& sums, StageReader& stage, int steps) {
+MOEFUSE_INLINE void multiply_fp8_half(HalfSums& sums, StageReader& stage, int steps) {
   const int first_row = warpgroup_row();
 #pragma unroll 1
   for (; steps > 0; steps -= 2, stage.advance(2)) {
@@ -34,6 +34,25 @@ MOEFUSE_INLINE void multiply_half(HalfSums& sums, StageReader& stage, int steps)
                  [&](int lower, int octet, int odd) { return scales[i].at(lower, octet, odd); });
     }
   }
+}
+
+MOEFUSE_INLINE void multiply_bf16_half(HalfSums& sums, StageReader& stage, int steps) {
+  const int first_row = warpgroup_row();
+  sums.pin();
+#pragma unroll 1
+  for (; steps > 0; steps -= 2, stage.advance()) {
+    stage.wait();
+#pragma unroll 1
+    for (int i = 0; i < min(steps, 2); ++i) {
+      begin_products();
+      add_bf16_step(sums, {stage.current().weights[i], first_row},
+                    {stage.current().tokens, i * kMaxNarrowTokens});
+      commit_products();
+      wait_for_products();
+    }
+    stage.release();
+  }
+  sums.pin();
 }
 
 // Carries each math thread's sums to its twin in the first block, through that block's relay.
