@@ -1,6 +1,7 @@
 #include "cuda/launch/layer_kernel.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "cuda/launch/configs.h"
 #include "cuda/launch/workspace.h"
@@ -20,6 +21,12 @@ constexpr int kColumnsPerWarmStep = 900;
 constexpr int kMostWarmSteps = 8;
 // With fewer items than this, the blocks would end too far apart.
 constexpr int kFewestItemsPerBlock = 6;
+constexpr std::uint16_t kAllMultiprocessors = std::numeric_limits<std::uint16_t>::max();
+
+// As if each slot had an expert of its own.
+int count_gate_up_tiles(const ExpertsConfig& experts, int slots) {
+  return slots * gate_up_panels_of(experts.routed) + gate_up_panels_of(experts.shared);
+}
 
 // Whether x lies just as its copy in the workspace would. `out` may still be x, since the combine
 // starts after the last gather.
@@ -64,13 +71,17 @@ void LayerKernel::plan_experts(LayerParams& params) const {
   const int experts = config_.routing.num_experts;
   const bool has_many = slots > kNarrowTileSlotsPerExpert * experts;
   const bool has_one_tile_each = slots <= kOneTileSlotsPerExpert * experts;
-  // Pairs read each weight from L2 once for both. With one token they share nothing, but measure up
-  // to 1 us faster. Expanding MXFP4 to FP8 takes so long that a pair only waits for its fuller
-  // tile.
+  // Pairs read each weight from L2 once for both. Expanding MXFP4 to FP8 takes so long that a pair
+  // only waits for its fuller tile.
   const bool shares = has_many && config_.experts.routed.kind.rows != RowForm::kFp8ForNibbles;
-  params.paired = is_hopper_ && (shares || params.tokens == 1) && multiprocessors_ > 1;
-  // With more, the activations fill L2, and streamed lines leave it before they are used.
-  params.streams_weights = has_one_tile_each;
+  params.paired = is_hopper_ && shares && multiprocessors_ > 1;
+  // With more, the activations fill L2, and streamed lines leave it before they are used. A line of
+  // 4-bit weights serves several long steps, so it lasts only where the weights hardly fill L2.
+  const auto streams = [&](const BankConfig& bank) {
+    return has_one_tile_each && (!is_for_nibbles(bank.kind.rows) || params.tokens <= 2);
+  };
+  params.streams_weights[kRoutedBank] = streams(config_.experts.routed);
+  params.streams_weights[kSharedBank] = streams(config_.experts.shared);
   // Where an expert has one tile, a pair has nothing to share unless that is cut in two.
   if (has_many && has_one_tile_each && params.swap_limit > 0 &&
       config_.experts.routed.kind.rows == RowForm::kFp8) {
@@ -78,8 +89,10 @@ void LayerKernel::plan_experts(LayerParams& params) const {
   }
   if (!is_hopper_) params.tile_tokens = kMaxSwappedTokens;
   params.down_run = 1;
+  params.early_multiprocessors = kAllMultiprocessors;
   if (ranks > 0) return;
   if (slots <= kMaxNarrowTokens) plan_splits(params, slots);
+  if (params.tokens <= kMaxNarrowTokens) plan_first_claims(params, slots);
   plan_runs(params, slots);
   if (!has_many && slots >= kBusySlotsPerExpert * experts) {
     params.warm_steps = smaller(ceil_div(hidden, kColumnsPerWarmStep), kMostWarmSteps);
@@ -89,11 +102,10 @@ void LayerKernel::plan_experts(LayerParams& params) const {
                             std::int64_t{2} * slots * hidden < l2_bytes_;
 }
 
-// Blocks that would be idle share the tiles. It counts as if each slot had an expert of its own.
+// Blocks that would be idle share the tiles.
 void LayerKernel::plan_splits(LayerParams& params, int slots) const {
   const ExpertsConfig& experts = config_.experts;
-  const int gate_up_tiles =
-      slots * gate_up_panels_of(experts.routed) + gate_up_panels_of(experts.shared);
+  const int gate_up_tiles = count_gate_up_tiles(experts, slots);
   const int down_tiles =
       (slots + (experts.shared.width > 0 ? 1 : 0)) * ceil_div(experts.hidden, kPanelRows);
   const auto splits_for = [&](int tiles, int most) {
@@ -111,6 +123,15 @@ void LayerKernel::plan_splits(LayerParams& params, int slots) const {
     params.gate_up_splits = splits_for(gate_up_tiles, 1);
   }
   params.paired |= is_hopper_ && params.gate_up_splits + params.down_splits > 0;
+}
+
+// As many blocks claim early as will find a gate/up tile. No expert has two token tiles.
+void LayerKernel::plan_first_claims(LayerParams& params, int slots) const {
+  const ExpertsConfig& experts = config_.experts;
+  const int ids = config_.routing.num_experts;
+  const int experts_used = ceil_div(smaller(slots, ids) * experts.num_experts, ids);
+  const int blocks = count_gate_up_tiles(experts, experts_used) << params.gate_up_splits;
+  if (blocks < multiprocessors_) params.early_multiprocessors = static_cast<std::uint16_t>(blocks);
 }
 
 void LayerKernel::plan_runs(LayerParams& params, int slots) const {

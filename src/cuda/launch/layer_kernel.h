@@ -22,6 +22,7 @@ class LayerKernel {
  private:
   void plan_experts(LayerParams& params) const;
   void plan_splits(LayerParams& params, int slots) const;
+  void plan_first_claims(LayerParams& params, int slots) const;
   void plan_runs(LayerParams& params, int slots) const;
 
   LogitsPlanner logits_;

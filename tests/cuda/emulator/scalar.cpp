@@ -76,6 +76,7 @@ std::vector<Definition> scalar_instructions() {
       {"trap", [](Arguments&) { fault("trap"); }},
       {"mov.u32 tid.x", [](Arguments&) {}},  // Its operand has the value already.
       {"mov.u32 cluster_ctarank", [](Arguments& a) { a.set(0, self().block->rank); }},
+      {"mov.u32 smid", [](Arguments& a) { a.set(0, self().position.block.x); }},
       {"mov.u32 globaltimer_hi",
        [](Arguments& a) {
          a.set(0, std::chrono::steady_clock::now().time_since_epoch() / Tick(1));

@@ -78,21 +78,6 @@ TEST(Schedule, HandsOutEveryTileOnceAndAfterAllThatItReads) {
   }
 }
 
-TEST(Schedule, StaggersExpertsOnlyWithEnoughWorkersBothBusyAndSpare) {
-  const auto staggers = [](int routed_tiles, int shared_tiles) {
-    return staggers_experts({.routed_tiles = routed_tiles,
-                             .shared_tiles = shared_tiles,
-                             .routed_gate_up_panels = 8,
-                             .shared_gate_up_panels = 8,
-                             .down_panels = 10,
-                             .workers = 66});
-  };
-  EXPECT_FALSE(staggers(4, 0));
-  EXPECT_TRUE(staggers(4, 1));
-  EXPECT_TRUE(staggers(7, 0));
-  EXPECT_FALSE(staggers(7, 1));
-}
-
 TEST(Schedule, KeepsTilesThatShareWeightsAdjacent) {
   std::vector<std::array<int, 2>> order;
   for (int index = 0; index < 6; ++index) {

@@ -139,8 +139,10 @@ struct LayerParams {
   uint8_t down_splits;
   // The down tiles in one item of the queue.
   int down_run;
-  // Weights with a single reader are loaded as evict-first.
-  bool streams_weights;
+  // On Hopper, the multiprocessors from this number on claim their first item after the others.
+  uint16_t early_multiprocessors;
+  // A bank's weights that have a single reader are loaded as evict-first.
+  bool streams_weights[kBanks];
   // Steps of the first tiles that are fetched into L2 while the tokens are being routed.
   int warm_steps;
   // The combine drops the slots' outputs from L2, so that they are never written to memory.

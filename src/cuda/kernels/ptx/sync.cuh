@@ -16,6 +16,13 @@ MOEFUSE_INLINE uint32_t rank_in_cluster() {
   return rank;
 }
 
+// Only a hint: the numbers may have gaps, and a block may be moved while it runs.
+MOEFUSE_INLINE uint32_t multiprocessor_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 MOEFUSE_INLINE uint32_t address_in_block(const void* pointer, uint32_t rank) {
   uint32_t address;

@@ -38,14 +38,6 @@ constexpr int gate_up_items(const QueueShape& shape) {
          shape.shared_tiles * shape.shared_gate_up_panels;
 }
 
-// Gate/up tiles that all run at once would also end at once, and leave the memory idle until the
-// down tiles have their input. If the first expert ends early, its down tiles fill that gap. It
-// takes spare workers to hold those, and enough others to keep the memory busy at a slower pace.
-constexpr bool staggers_experts(const QueueShape& shape) {
-  const int busy = gate_up_items(shape);
-  return 2 * busy > shape.workers && busy + shape.down_panels <= shape.workers;
-}
-
 // How many token tiles the gate/up items run ahead of the down items: a band, which the order
 // needs, and two rounds of the workers, so that a down tile seldom finds its input unfinished.
 constexpr int lead_tiles(const QueueShape& shape) {

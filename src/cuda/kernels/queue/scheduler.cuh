@@ -11,6 +11,27 @@ MOEFUSE_INLINE int claim_position(const LayerParams& params) {
   return atomicAdd(params.workspace.queue_head, 1U);
 }
 
+constexpr int kUnclaimed = -1;
+
+MOEFUSE_INLINE bool is_claimer() {
+  return threadIdx.x == kSchedulerWarp * kWarpSize && rank_in_cluster() == 0;
+}
+
+// Blocks that claim at once are served one GPC after another, so a few gate/up tiles would crowd a
+// few GPCs' paths to L2. Hopper's lowest multiprocessors lie in every GPC, and so they claim first.
+MOEFUSE_INLINE void make_early_claim(const LayerParams& params, Board& board) {
+  if (!is_claimer()) return;
+  const bool is_early = !kIsHopper || multiprocessor_index() < params.early_multiprocessors;
+  board.first_position = is_early ? claim_position(params) : kUnclaimed;
+}
+
+// The other blocks' trip to L2 is hidden by the choice of experts.
+MOEFUSE_INLINE void make_late_claim(const LayerParams& params, Board& board) {
+  if (is_claimer() && board.first_position == kUnclaimed)
+    board.first_position = claim_position(params);
+  __syncwarp();
+}
+
 // How many a block has stored, and how many all blocks will.
 struct DownTiles {
   int own;
@@ -209,12 +230,10 @@ class Scheduler {
     tile.ends_item = share.run == 1;
     tile.in_shared_bank = is_shared;
     tile.shares_weights = share.shares_weights;
-    tile.streams_weights = params_.streams_weights && tiles <= cluster_blocks(params_);
+    tile.streams_weights = params_.streams_weights[is_shared ? kSharedBank : kRoutedBank] &&
+                           tiles <= cluster_blocks(params_);
     // Both blocks of a pair have the same expert, and so keep step.
     tile.may_double_stages = count <= kMaxNarrowTokens;
-    const bool is_first_expert = kHasShared ? is_shared : first_tile == 0;
-    tile.trails =
-        !kHasPeers && item.phase == Phase::kGateUp && !is_first_expert && staggers_experts(queue_);
     if constexpr (!kIsHopper) tile.own_split_side = share.split_side;
     tile.expert = expert;
     tile.token_tile = first_tile + share.place.token_tile;

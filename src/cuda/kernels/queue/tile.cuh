@@ -34,8 +34,6 @@ struct Tile {
   bool may_double_stages;
   // No other tile reads its weights from L2, so they may be the first to leave it.
   bool streams_weights;
-  // It loads more slowly at first, so that the queue's first expert finishes ahead of it.
-  bool trails;
   // The scheduler saw that its rows were in memory.
   bool input_is_ready;
   // Another block has half of its rows.
@@ -109,12 +107,6 @@ struct BankFormat {
   // the math warps' instructions would go to changing stages.
   static MOEFUSE_INLINE int steps_per_stage(const Tile& tile) {
     return kIsPacked && tile.may_double_stages ? 2 : 1;
-  }
-
-  // A line of 4-bit weights serves several long steps, and a streamed one would be gone by then,
-  // unless the call is so short that its weights hardly fill L2.
-  static MOEFUSE_INLINE bool streams(const LayerParams& params, const Tile& tile) {
-    return tile.streams_weights && (!is_for_nibbles(kRows) || params.tokens <= 2);
   }
 
   static MOEFUSE_INLINE WeightLayout layout(const Tile& tile) {

@@ -43,7 +43,7 @@ MOEFUSE_INLINE void multiply_bf16_half(HalfSums& sums, StageReader& stage, int s
   for (; steps > 0; steps -= 2, stage.advance()) {
     stage.wait();
 #pragma unroll 1
-    for (int i = 0; i < min(steps, 2); ++i) {
+    for (int i = 0; i < steps_in_stage<OneHalf>(steps, 2); ++i) {
       begin_products();
       add_bf16_step(sums, {stage.current().weights[i], first_row},
                     {stage.current().tokens, i * kMaxNarrowTokens});

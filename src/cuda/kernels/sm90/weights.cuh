@@ -9,8 +9,6 @@ namespace moefuse::cuda {
 
 // The next tile is claimed this many stages before the last load, which hides the claim's latency.
 constexpr int kClaimAhead = 3;
-// The stages that a trailing tile has on their way from memory, until its last quarter.
-constexpr int kTrailingStages = 2;
 
 // The boxes of one half of a tile.
 template <typename F>
@@ -96,16 +94,13 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
   const bool copies_scales = stages_scales<F>(tile.tokens, tile.is_split);
   const ScaleCopier<F> copiers[kHalves] = {{params, tile, 0, lane}, {params, tile, 1, lane}};
   const CachePolicy policy =
-      F::streams(params, tile) ? CachePolicy::streaming() : CachePolicy::normal();
+      tile.streams_weights ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
   const int claiming_step = claiming_step_of<F>(tile, kClaimAhead);
-  // Packed weights are held back by their decoding already.
-  const int trailing_steps = !F::kIsPacked && tile.trails ? steps - steps / 4 : 0;
 
 #pragma unroll 1
   for (int step = 0; step < steps; step += per_stage, cursor.advance()) {
-    if (step < trailing_steps) ring.wait_until_full(cursor.earlier_by(kTrailingStages));
     ring.wait_until_empty(cursor);
     Barrier& full = ring.full[cursor.stage()];
     if (is_elected_lane()) {

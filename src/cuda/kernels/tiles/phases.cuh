@@ -51,9 +51,7 @@ MOEFUSE_INLINE void route(const LayerParams& params, Board& board, ComputeLogits
   const int prepare_item = threadIdx.x == 0 ? claim(workspace.prepare) : 0;
   const int dispatch_item =
       threadIdx.x == 0 && !is_self_routed(params) ? claim(workspace.dispatch) : 0;
-  if (threadIdx.x == kSchedulerWarp * kWarpSize && rank_in_cluster() == 0) {
-    board.first_position = claim_position(params);
-  }
+  make_early_claim(params, board);
   const int items = params.prepare_items;
   take_items(workspace.prepare, items, prepare_item, board, [&](int item) {
     if (kInput.has_router() && item < params.logits_tiles) return compute_logits(item);
@@ -61,6 +59,7 @@ MOEFUSE_INLINE void route(const LayerParams& params, Board& board, ComputeLogits
   });
   meanwhile();
   wait_for_items(workspace.prepare, items);
+  if constexpr (kIsHopper) make_late_claim(params, board);
   dispatch(params, board, dispatch_item);
   if constexpr (kHasPeers) collect_slots(params, board);
 }

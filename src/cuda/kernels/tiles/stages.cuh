@@ -95,12 +95,6 @@ class Cursor {
   MOEFUSE_INLINE int scale_vector() const { return scale_ / kScalesPerVector % kStages; }
   MOEFUSE_INLINE int scale_in_vector() const { return scale_ % kScalesPerVector; }
 
-  MOEFUSE_INLINE Cursor earlier_by(int stages) const {
-    Cursor earlier = *this;
-    earlier.step_ -= stages;
-    return earlier;
-  }
-
   MOEFUSE_INLINE void advance(int scales = 1) {
     ++step_;
     scale_ += scales;
