@@ -13,22 +13,21 @@ MOEFUSE_INLINE int claim_position(const LayerParams& params) {
 
 constexpr int kUnclaimed = -1;
 
-MOEFUSE_INLINE bool is_claimer() {
-  return threadIdx.x == kSchedulerWarp * kWarpSize && rank_in_cluster() == 0;
-}
-
 // Blocks that claim at once are served one GPC after another, so a few gate/up tiles would crowd a
 // few GPCs' paths to L2. Hopper's lowest multiprocessors lie in every GPC, and so they claim first.
 MOEFUSE_INLINE void make_early_claim(const LayerParams& params, Board& board) {
-  if (!is_claimer()) return;
+  if (threadIdx.x != kSchedulerWarp * kWarpSize || rank_in_cluster() != 0) return;
   const bool is_early = !kIsHopper || multiprocessor_index() < params.early_multiprocessors;
   board.first_position = is_early ? claim_position(params) : kUnclaimed;
 }
 
-// The other blocks' trip to L2 is hidden by the choice of experts.
+// The choice of experts hides this trip to L2. Picking the same thread as above would keep a
+// register through the router GEMM, and spill.
 MOEFUSE_INLINE void make_late_claim(const LayerParams& params, Board& board) {
-  if (is_claimer() && board.first_position == kUnclaimed)
+  if (warp_index() == kSchedulerWarp && rank_in_cluster() == 0 && is_elected_lane() &&
+      board.first_position == kUnclaimed) {
     board.first_position = claim_position(params);
+  }
   __syncwarp();
 }
 
