@@ -8,6 +8,8 @@ from pathlib import Path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LISTINGS = ["config.json", "hf_quant_config.json", "model.safetensors.index.json"]
+# The loader refuses an adapter on the block, but only one that it can see.
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 
 
 def is_hub_name(model: str) -> bool:
@@ -25,7 +27,7 @@ def folder_for(model: str | os.PathLike[str], layer: int | None) -> str | os.Pat
     from moefuse._native import native
 
     try:
-        folder: str = snapshot_download(model, allow_patterns=_LISTINGS)
+        folder: str = snapshot_download(model, allow_patterns=_LISTINGS + _ADAPTER)
     except OSError as error:
         raise OSError(
             f"{model}: expected a checkpoint folder or a model on the Hugging Face Hub, got no such"

@@ -11,6 +11,7 @@ import moefuse
 from small_models import build, probe_inputs
 from test_families import assert_loads
 from test_published_formats import publish, read, reference_in, rewrite
+from twins import ON_EXPERTS, with_lora
 
 
 def edit_config(folder, edit):
@@ -86,6 +87,45 @@ def test_an_adapter_beside_the_model_is_refused_if_it_touches_the_block(tmp_path
     moefuse.Layer.from_pretrained(tmp_path, layer=0)
     with pytest.raises(ValueError, match=r"adapter_model.safetensors: .*1\.mlp\.experts\.lora_A"):
         moefuse.Layer.from_pretrained(tmp_path, layer=1)
+
+
+ON_ATTENTION = {"target_modules": ["q_proj", "self_attn.v_proj"]}
+ON_THE_BLOCK = {
+    "experts": ON_EXPERTS,
+    "router": ON_ATTENTION | {"modules_to_save": ["gate"]},
+    "shared expert": {"target_modules": ["q_proj", "shared_expert_gate"]},
+    "pattern": {"target_modules": r".*(self_attn|shared_expert)\.\w+_proj"},
+    "every linear": {"target_modules": "all-linear"},
+}
+BOTH_FILES = pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
+
+
+@BOTH_FILES
+@pytest.mark.parametrize("targets", ON_THE_BLOCK)
+def test_pefts_adapter_on_the_block_is_refused(tmp_path, targets, safe):
+    build("qwen2_moe").save_pretrained(tmp_path)
+    adapted = with_lora(build("qwen2_moe"), **ON_THE_BLOCK[targets])
+    adapted.save_pretrained(tmp_path, safe_serialization=safe)
+    with pytest.raises(ValueError, match=r"adapter_model\.\w+: expected an adapter that is merged"):
+        moefuse.Layer.from_pretrained(tmp_path, layer=1)
+
+
+@BOTH_FILES
+def test_pefts_adapter_on_every_bias_is_refused(tmp_path, safe):
+    build("gpt_oss").save_pretrained(tmp_path)
+    adapted = with_lora(build("gpt_oss"), bias="all", **ON_ATTENTION)
+    adapted.save_pretrained(tmp_path, safe_serialization=safe)
+    with pytest.raises(ValueError, match="expected an adapter that is merged"):
+        moefuse.Layer.from_pretrained(tmp_path, layer=1)
+
+
+@BOTH_FILES
+def test_pefts_adapter_on_attention_leaves_the_layer_as_it_is(tmp_path, safe):
+    build("qwen2_moe").save_pretrained(tmp_path)
+    x = probe_inputs()[0]
+    before = moefuse.Layer.from_pretrained(tmp_path, layer=1)(x)
+    with_lora(build("qwen2_moe"), **ON_ATTENTION).save_pretrained(tmp_path, safe_serialization=safe)
+    assert torch.equal(moefuse.Layer.from_pretrained(tmp_path, layer=1)(x), before)
 
 
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}

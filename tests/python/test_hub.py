@@ -10,6 +10,7 @@ import torch
 
 import moefuse
 from small_models import build, probe_inputs
+from twins import ON_EXPERTS, with_lora
 
 COMMIT = "c0ffee" * 6 + "abcd"
 INDEX = "model.safetensors.index.json"
@@ -73,6 +74,16 @@ def test_modelopts_own_file_is_fetched_before_any_weights(hub):
     with pytest.raises(ValueError, match="NVFP4_AWQ"):
         moefuse.Layer.from_pretrained("owner/model")
     assert {file.name for file in snapshot.iterdir()} == {"config.json", "hf_quant_config.json"}
+
+
+@pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
+def test_an_adapter_on_the_block_is_refused_before_any_shard(hub, safe):
+    served, snapshot = hub
+    build("mixtral").save_pretrained(served)
+    with_lora(build("mixtral"), **ON_EXPERTS).save_pretrained(served, safe_serialization=safe)
+    with pytest.raises(ValueError, match=r"adapter_model\.\w+: expected an adapter that is merged"):
+        moefuse.Layer.from_pretrained("owner/model")
+    assert not (snapshot / "model.safetensors").exists()
 
 
 def test_a_folder_wins_over_the_hub(hub, tmp_path):

@@ -1,5 +1,6 @@
 #include "checkpoint/loader/checkpoint.h"
 
+#include "checkpoint/loader/adapter.h"
 #include "checkpoint/loader/layer_reader.h"
 #include "core/parts.h"
 #include "core/validate.h"
@@ -26,19 +27,6 @@ void require_usable_hidden_width(const Config& config, const Description& descri
   if (description.hidden_width % kWidthMultiple != 0) config.refuse("hidden_size", multiple);
   if (description.latent_width % kWidthMultiple != 0) {
     config.refuse(description.family.keys.latent_width, multiple);
-  }
-}
-
-// Transformers applies a PEFT adapter that lies beside a model.
-void require_no_adapter(const fs::path& folder, int layer) {
-  const fs::path file = folder / "adapter_model.safetensors";
-  if (!is_present(folder / "adapter_config.json") || !is_present(file)) return;
-  const std::string number = fmt::format(".{}.", layer);
-  for (const auto& [name, tensor] : read_safetensors_header(file)) {
-    const std::size_t first_number = name.find_first_of("0123456789");
-    if (first_number == std::string::npos || name.find(number) != first_number - 1) continue;
-    if (name.find("attn") != std::string::npos) continue;
-    fail_in<ArgumentError>(file, "expected an adapter that is merged into the model, got {}", name);
   }
 }
 
