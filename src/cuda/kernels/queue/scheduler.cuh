@@ -13,8 +13,8 @@ MOEFUSE_INLINE int claim_position(const LayerParams& params) {
 
 constexpr int kUnclaimed = -1;
 
-// Blocks that claim at once are served one GPC after another, so a few gate/up tiles would crowd a
-// few GPCs' paths to L2. Hopper's lowest multiprocessors lie in every GPC, and so they claim first.
+// Blocks that claim at once seem to be served GPC by GPC, so a few gate/up tiles would crowd a few
+// GPCs' paths to L2. Hopper's lowest multiprocessors seem to lie in every GPC, so they claim first.
 MOEFUSE_INLINE void make_early_claim(const LayerParams& params, Board& board) {
   if (threadIdx.x != kSchedulerWarp * kWarpSize || rank_in_cluster() != 0) return;
   const bool is_early = !kIsHopper || multiprocessor_index() < params.early_multiprocessors;
