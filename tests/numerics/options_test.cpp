@@ -371,6 +371,16 @@ struct Tiling {
 std::vector<Tiling> tilings() {
   const Change mxfp4 = quantised(kF4E2M1x2, kF8E8M0, 1, 32);
   const Change fp8 = quantised(kF8E4M3, kF32, 128, 128);
+  const Change mxfp4_with_fp8 = [=](ExpertsSpec& spec) {
+    mxfp4(spec);
+    ask_for_fp8(spec);
+  };
+  const Change with_strays = [=](ExpertsSpec& spec) {
+    mxfp4_with_fp8(spec);
+    spread_scales(spec);
+  };
+  // Where every expert has every token, these fill each main loop's tile, or just overflow it.
+  const std::vector<std::int64_t> every_width = {16, 17, 32, 33, 64, 65, 96, 97, 129};
   const auto shape = [](int experts, int top_k, int hidden, int inner, int shared = 0) {
     return LayerRecipe{.routing = {.num_experts = experts, .top_k = top_k},
                        .hidden = hidden,
@@ -385,14 +395,10 @@ std::vector<Tiling> tilings() {
           {"SplitFp8", shape(3, 1, 1120, 96, 112), fp8, "", {1, 2, 7, 64}},
           {"SplitBf16", shape(3, 1, 1056, 96, 112), [](ExpertsSpec&) {}, "", {1, 2, 7, 64}},
           {"RunsOfInt4", shape(6, 2, 1184, 96), quantised(kI4x2, kBF16, 1, 32), "2", {1, 9, 200}},
-          {"RunsOfMxfp4WithFp8",
-           shape(6, 2, 1184, 96),
-           [=](ExpertsSpec& spec) {
-             mxfp4(spec);
-             ask_for_fp8(spec);
-           },
-           "2",
-           {1, 9, 200, 400}},
+          {"RunsOfMxfp4WithFp8", shape(6, 2, 1184, 96), mxfp4_with_fp8, "2", {1, 9, 200, 400}},
+          {"WidthsOfMxfp4", shape(2, 2, 288, 160), mxfp4, "2", every_width},
+          {"WidthsOfMxfp4WithFp8", shape(2, 2, 288, 160), mxfp4_with_fp8, "2", every_width},
+          {"WidthsWithStrays", shape(2, 2, 288, 160), with_strays, "2", every_width},
           {"RunsOfFp8", shape(6, 2, 1184, 96, 96), fp8, "2", {1, 9, 200, 400}},
           {"RouterTiles", shape(134, 1, 352, 32), mxfp4, "5", {1, 33, 101}, kBF16}};
 }

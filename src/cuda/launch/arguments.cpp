@@ -23,7 +23,7 @@ MatrixWeights matrix_weights(const Projection& projection, const Tensor& boxed, 
   MatrixWeights matrix{};
   const Tensor stored = is_transposed(boxed) ? boxed.transposed() : projection.weights;
   if (in_boxes) {
-    matrix.map = box_map(stored, is_transposed(boxed) ? kColumnBoxSide : box_rows(form), form);
+    matrix.map = box_map(stored, is_transposed(boxed) ? kColumnBoxSide : kHalfRows, form);
   } else {
     const std::int64_t bytes = size_of(stored.dtype);
     matrix.bytes = {static_cast<const char*>(stored.data), stored.strides[0] * bytes,

@@ -62,16 +62,6 @@ void load_matrices(const Lanes& lanes) {
   }
 }
 
-void store_matrices(const Lanes& lanes) {
-  for (int row = 0; row < kLanes; ++row) {
-    if (lanes[row]->word(0) % 16 != 0) fault("a misaligned row for stmatrix");
-    for (int word = 0; word < 4; ++word) {
-      const std::uint32_t value = lanes[row % 8 * 4 + word]->word(1 + row / 8);
-      std::memcpy(shared_bytes(lanes[row]->word(0) + 4 * word, 4), &value, 4);
-    }
-  }
-}
-
 // It is the top of an F16.
 float e5m2_to_float(Bits code) { return math::f16_to_float(code << 8 & 0xFFFFU); }
 
@@ -107,7 +97,7 @@ struct Product {
 
   // Calls `store(row, k, value)`.
   template <typename Store>
-  void read_shared(Bits descriptor, int first_row, int rows, bool is_e5m2, Store store) const {
+  void read_shared(Bits descriptor, int first_row, int rows, Store store) const {
     static const auto kFp8Values = [] {
       std::array<float, 256> values{};
       for (int code = 0; code < 256; ++code) values[code] = math::e4m3_to_float(code);
@@ -124,9 +114,8 @@ struct Product {
             shared_bytes(self().block->rank << kRankShift | swizzle(address), 16));
         for (int k = 0; k < per_piece; ++k) {
           store(row, piece * per_piece + k,
-                is_e5m2                ? e5m2_to_float(bytes[k])
-                : depth == kDepthBytes ? kFp8Values[bytes[k]]
-                                       : math::bf16_to_float(bytes[2 * k] | bytes[2 * k + 1] << 8));
+                depth == kDepthBytes ? kFp8Values[bytes[k]]
+                                     : math::bf16_to_float(bytes[2 * k] | bytes[2 * k + 1] << 8));
         }
       }
     }
@@ -164,7 +153,6 @@ void start_wgmma(const Lanes& lanes) {
   const std::shared_ptr<Product> product = std::make_unique_for_overwrite<Product>();
   product->columns = std::stoi(first.opcode().substr(first.opcode().find("m64n") + 4));
   product->depth = first.opcode().ends_with("bf16") ? 16 : 32;
-  const bool b_is_e5m2 = first.opcode().ends_with("e5m2");
   product->take_sums(lanes);
   const int a_index = product->columns / 2;
   const bool a_in_registers = first.operand(a_index).bytes == 4;
@@ -173,10 +161,10 @@ void start_wgmma(const Lanes& lanes) {
   product->accumulates = first.bits(b_index + 1) != 0;
   self().warp().uncommitted.emplace_back([=, a = first.bits(a_index), b = first.bits(b_index)] {
     if (!a_in_registers) {
-      product->read_shared(a, self().warp_number() % 4 * kRows, kRows, false,
+      product->read_shared(a, self().warp_number() % 4 * kRows, kRows,
                            [&](int row, int k, float value) { product->a[row][k] = value; });
     }
-    product->read_shared(b, 0, product->columns, b_is_e5m2,
+    product->read_shared(b, 0, product->columns,
                          [&](int n, int k, float value) { product->b[k][n] = value; });
     product->multiply();
   });
@@ -211,7 +199,6 @@ std::vector<Definition> warp_instructions() {
          deal_matrix(lanes, 0, [&](int i, int j) { return entry_of(lanes, 1, j, i); });
        })},
       {"ldmatrix.sync.aligned.m8n8.x4(.trans)?.shared.b16", for_warp(load_matrices)},
-      {"stmatrix.sync.aligned.m8n8.x4.shared.b16", for_warp(store_matrices)},
       {"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", for_warp(multiply_in_warp)},
       {"wgmma.mma_async.*", for_warp(start_wgmma)},
       {"wgmma.commit_group.*", for_warp([](const Lanes&) {

@@ -103,41 +103,58 @@ MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerP
   }
 }
 
-// A token's columns are spread over all eight warps, so they meet in shared memory.
+// A token's columns are spread over all eight warps, so they meet in shared memory. The warpgroups
+// take its rounds' tokens by turns. Nothing else happens between two barriers, where every latency
+// would be paid once for each round.
 template <typename F, int kTokens, bool kSplit>
 MOEFUSE_INLINE void store(IntermediateGroup<F, WeightRowSums<kTokens, kSplit>> group,
                           const LayerParams& params, Relay& relay) {
+  using Values = Packed<DType::kF32, kValuesPerLane>;
+  constexpr int kRounds = kTokens / kRelayTokens;
+  constexpr int kTakers = kMathThreads / kLanesPerGroup / kRelayTokens;
+  constexpr int kTurns = ceil_div(kRounds, kTakers);
   // Or its places in the relay are worked out once, and spilled in the widest main loops.
   const uint32_t thread = opaque(thread_index());
+  // Unless ptxas sees that whole warps branch on it, it keeps the main loops out of uniform
+  // registers.
+  const int taker = warp_index() / (kMathWarps / kTakers);
+  const int token = thread / kLanesPerGroup;
+  const float* const mine =
+      &relay[token % kRelayTokens][first_column_in_group(F::kRows, thread % kWarpSize)];
+
+  Fragment<kTokens> results;
+  results.for_each([&](float& result, int lower, int octet, int odd) {
+    result = group.value(lower, octet, odd, thread);
+  });
+  Values taken[kTurns] = {};
 #pragma unroll
-  for (int first = 0; first < kTokens; first += kRelayTokens) {
-    if (first >= group.tile.tokens) break;
+  for (int round = 0; round < kRounds; ++round) {
     sync_math_warps();  // The relay's last contents have been read.
 #pragma unroll
     for (int i = 0; i < kRelayTokens / 2; ++i) {
       const int lower = i / 2 % 2;
       relay[fragment_column(i / 4, i % 2, thread)][fragment_row(lower, thread)] =
-          group.value(lower, first / 8 + i / 4, i % 2, thread);
+          results.at(lower, round * kRelayTokens / 8 + i / 4, i % 2);
     }
     sync_math_warps();  // Its new contents are complete.
+    if (kRounds == 1 && taker > 0) return;
+    if (kRounds == 1 || round % kTakers == taker)
+      taken[round / kTakers] = Values::template load<true>(reinterpret_cast<const char*>(mine));
+  }
 
-    const int token = thread / kLanesPerGroup;
-    // Unless ptxas sees that whole warps branch here, it keeps the main loops out of uniform
-    // registers.
-    if (warp_index() * (kWarpSize / kLanesPerGroup) >= kRelayTokens) continue;
-    const float* mine = &relay[token][first_column_in_group(F::kRows, thread % kWarpSize)];
-    const auto values =
-        Packed<DType::kF32, kValuesPerLane>::load<true>(reinterpret_cast<const char*>(mine));
-    const GroupPlace place = group.place(params, first + token);
-    const bool exists = first + token < group.tile.tokens;
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int own = turn * kTakers * kRelayTokens + token;
+    const GroupPlace place = group.place(params, own);
+    const bool exists = own < group.tile.tokens;
     if constexpr (kSplit) {
       const int side = group.tile.split_side();
       const uint32_t warps = exists ? group.tile.warps : 0;
-      store_part_of_group<F::kRows>(values, place, [&](int column) {
+      store_part_of_group<F::kRows>(taken[turn], place, [&](int column) {
         return column / 8 % 2 == side && (warps >> column / kWarpRows) % 2 != 0;
       });
     } else {
-      store_group<F::kRows>(values, place, exists);
+      store_group<F::kRows>(taken[turn], place, exists);
     }
   }
 }

@@ -67,10 +67,6 @@ constexpr int longest_run(const ExpertsConfig& experts) {
 constexpr int step_bytes(RowForm form) {
   return form == RowForm::kFp8 || form == RowForm::kBf16 ? 128 : 64;
 }
-// MXFP4 that becomes FP8 is loaded in a box for each warpgroup's rows.
-constexpr int box_rows(RowForm form) {
-  return form == RowForm::kFp8ForNibbles ? kHalfRows / 2 : kHalfRows;
-}
 // A box of transposed weights is this many values on each side.
 constexpr int kColumnBoxSide = 64;
 

@@ -56,6 +56,13 @@ struct CachePolicy {
     return policy;
   }
 
+  // For data that is read again only after much else has passed through L2.
+  static MOEFUSE_INLINE CachePolicy lasting() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+
   static MOEFUSE_INLINE CachePolicy normal() {
     CachePolicy policy;
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));

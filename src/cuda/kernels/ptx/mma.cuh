@@ -80,13 +80,6 @@ MOEFUSE_INLINE LanePlace place_in_b(uint32_t lane) {
   return {lane / 16 * 8 + lane % 8, lane / 8 % 2};
 }
 
-// The reverse of `load_operand`.
-MOEFUSE_INLINE void store_operand(uint32_t row, RegisterOperand a) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3])
-               : "memory");
-}
-
 MOEFUSE_INLINE RegisterOperand load_transposed_operand(uint32_t column) {
   RegisterOperand a;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -10,14 +10,6 @@ constexpr int kWarpgroupRows = kWarpgroupWarps * kWarpRows;
 
 MOEFUSE_INLINE int warpgroup_row() { return warp_index() / kWarpgroupWarps * kWarpgroupRows; }
 
-// For the first two warpgroups. Barriers 0 and 1 are the block's and theirs together.
-MOEFUSE_INLINE void sync_warpgroup(int warpgroup_row) {
-  constexpr int kThreads = kWarpgroupWarps * kWarpSize;
-  // A barrier's number would take a register.
-  if (warpgroup_row == 0) return sync_threads<2, kThreads>();
-  sync_threads<3, kThreads>();
-}
-
 // The rows of a `SwizzledRows` from `first_row` on, which is a multiple of 8.
 class SharedOperand {
  public:
@@ -55,8 +47,9 @@ MOEFUSE_INLINE void wait_for_products() {
 #define MOEFUSE_NAMES_16 MOEFUSE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define MOEFUSE_NAMES_32 MOEFUSE_NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOEFUSE_NAMES_64 MOEFUSE_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define MOEFUSE_NAMES_48 MOEFUSE_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define MOEFUSE_NAMES_64 MOEFUSE_NAMES_48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MOEFUSE_NAMES_128 MOEFUSE_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77" \
@@ -70,8 +63,8 @@ MOEFUSE_INLINE void wait_for_products() {
 #define MOEFUSE_VALUES_8(d) MOEFUSE_EIGHT(d, 0)
 #define MOEFUSE_VALUES_16(d) MOEFUSE_VALUES_8(d), MOEFUSE_EIGHT(d, 8)
 #define MOEFUSE_VALUES_32(d) MOEFUSE_VALUES_16(d), MOEFUSE_EIGHT(d, 16), MOEFUSE_EIGHT(d, 24)
-#define MOEFUSE_VALUES_64(d) MOEFUSE_VALUES_32(d), MOEFUSE_EIGHT(d, 32), MOEFUSE_EIGHT(d, 40), \
-  MOEFUSE_EIGHT(d, 48), MOEFUSE_EIGHT(d, 56)
+#define MOEFUSE_VALUES_48(d) MOEFUSE_VALUES_32(d), MOEFUSE_EIGHT(d, 32), MOEFUSE_EIGHT(d, 40)
+#define MOEFUSE_VALUES_64(d) MOEFUSE_VALUES_48(d), MOEFUSE_EIGHT(d, 48), MOEFUSE_EIGHT(d, 56)
 
 #define MOEFUSE_WGMMA(name, columns, count, types, operands, flag)                              \
   MOEFUSE_INLINE void name(Fragment<columns>& d, uint64_t a, uint64_t b, bool accumulate) {     \
@@ -85,7 +78,6 @@ MOEFUSE_WGMMA(wgmma_fp8, 16, 8, "k32.f32.e4m3.e4m3", "%8, %9, p, 1, 1", "%10")
 MOEFUSE_WGMMA(wgmma_fp8, 32, 16, "k32.f32.e4m3.e4m3", "%16, %17, p, 1, 1", "%18")
 MOEFUSE_WGMMA(wgmma_fp8, 64, 32, "k32.f32.e4m3.e4m3", "%32, %33, p, 1, 1", "%34")
 MOEFUSE_WGMMA(wgmma_fp8, 128, 64, "k32.f32.e4m3.e4m3", "%64, %65, p, 1, 1", "%66")
-MOEFUSE_WGMMA(wgmma_e5m2_b, 128, 64, "k32.f32.e4m3.e5m2", "%64, %65, p, 1, 1", "%66")
 MOEFUSE_WGMMA(wgmma_bf16, 16, 8, "k16.f32.bf16.bf16", "%8, %9, p, 1, 1, 0, 0", "%10")
 MOEFUSE_WGMMA(wgmma_bf16, 32, 16, "k16.f32.bf16.bf16", "%16, %17, p, 1, 1, 0, 0", "%18")
 MOEFUSE_WGMMA(wgmma_bf16, 64, 32, "k16.f32.bf16.bf16", "%32, %33, p, 1, 1, 0, 0", "%34")
@@ -102,6 +94,7 @@ MOEFUSE_WGMMA(wgmma_bf16, 128, 64, "k16.f32.bf16.bf16", "%64, %65, p, 1, 1, 0, 0
 
 MOEFUSE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
 MOEFUSE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
+MOEFUSE_WGMMA_FROM_REGISTERS(96, 48, "{%48, %49, %50, %51}, %52")
 MOEFUSE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
 
 // A has e5m2 values, and B has e4m3 ones.
@@ -119,6 +112,7 @@ MOEFUSE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
 MOEFUSE_WGMMA_MIXED(16, 8, "{%8, %9, %10, %11}, %12", "%13")
 MOEFUSE_WGMMA_MIXED(32, 16, "{%16, %17, %18, %19}, %20", "%21")
 MOEFUSE_WGMMA_MIXED(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+MOEFUSE_WGMMA_MIXED(96, 48, "{%48, %49, %50, %51}, %52", "%53")
 
 // 256 columns, as two fragments. Always accumulates.
 MOEFUSE_INLINE void wgmma_bf16(Fragment<128> (&d)[2], uint64_t a, uint64_t b) {
@@ -134,20 +128,14 @@ MOEFUSE_INLINE void add_bf16_step(Fragment<kColumns>& d, SharedOperand a, Shared
   for (int i = 0; i < kProductsInRow; ++i) wgmma_bf16(d, a.descriptor(i), b.descriptor(i), true);
 }
 
-enum class Fp8Kind : uint8_t { kE4m3, kE5m2 };
-
 // Starts one step's product from zero. Its bits are the same at every width and with the operands
 // swapped, which the older warp-level FP8 instruction's are not.
-template <Fp8Kind kKindOfB = Fp8Kind::kE4m3, int kColumns>
+template <int kColumns>
 MOEFUSE_INLINE void start_fp8_step(Fragment<kColumns>& d, SharedOperand a, SharedOperand b) {
   begin_products();
 #pragma unroll
   for (int step = 0; step < kProductsInRow; ++step) {
-    if constexpr (kKindOfB == Fp8Kind::kE5m2) {
-      wgmma_e5m2_b(d, a.descriptor(step), b.descriptor(step), step > 0);
-    } else {
-      wgmma_fp8(d, a.descriptor(step), b.descriptor(step), step > 0);
-    }
+    wgmma_fp8(d, a.descriptor(step), b.descriptor(step), step > 0);
   }
   commit_products();
 }

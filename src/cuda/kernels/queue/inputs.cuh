@@ -33,6 +33,8 @@ MOEFUSE_INLINE void convert_groups(const LayerParams& params, int first_group) {
           Values::template load<kInput.aligned>(address_of(params.x, kInput.x, token, column));
     }
   }
+  // Or ptxas works out the places while the loads' addresses are still alive, and spills.
+  if constexpr (kHasShared) first_group = opaque(first_group);
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int token = index(round) / kRowGroups;

@@ -19,6 +19,9 @@ constexpr int kFeederRegisters = 56;
 static_assert(kMathThreads * kMathRegisters + (kLayerThreads - kMathThreads) * kFeederRegisters <=
               64 * 1024);
 
+// Packed weights have a main loop for this many tokens too.
+constexpr int kShortTileTokens = 96;
+
 struct BlockState {
   // The router GEMM borrows its stages before the first tile.
   Ring ring;
@@ -26,7 +29,6 @@ struct BlockState {
   Board board;
   LogitsBarriers logits;
   Handover handover;
-  Expansion expansion;
 };
 static_assert(sizeof(BlockState) <= kSharedBytes);
 
@@ -40,7 +42,7 @@ MOEFUSE_INLINE void compute_tile_as(const LayerParams& params, BlockState& state
   } else if constexpr (is_fp8(F::kRows)) {
     RowLevels<F> levels(params, tile, reader,
                         Sums::kIsNarrow ? uniform(F::steps_per_stage(tile)) : 1);
-    multiply_mxfp4(sums, levels, reader, state.expansion, steps);
+    multiply_mxfp4(sums, levels, reader, steps);
     finish_mxfp4(sums, levels, params, state.relay, tile);
   } else {
     multiply_bf16<F>(sums, params, reader, tile, steps);
@@ -63,11 +65,15 @@ MOEFUSE_INLINE void compute_tile(const LayerParams& params, BlockState& state, S
     if (tokens > params.swap_limit) {
       return compute_tile_as<F, TokenRowSums>(params, state, reader, tile);
     }
-  } else if constexpr (F::kKind.lies_as_wgmma_reads() || is_fp8(F::kRows)) {
+  } else if constexpr (F::kKind.lies_as_wgmma_reads()) {
     if (tokens > kMaxSwappedTokens)
       return compute_tile_as<F, TokenRowSums>(params, state, reader, tile);
-  } else if (tokens > kMaxSwappedTokens) {
+  } else if (tokens > (F::kIsPacked ? kShortTileTokens : kMaxSwappedTokens)) {
     return compute_tile_as<F, WeightRowSums<kTileTokens>>(params, state, reader, tile);
+  }
+  if constexpr (F::kIsPacked) {
+    if (tokens > kMaxSwappedTokens)
+      return compute_tile_as<F, WeightRowSums<kShortTileTokens>>(params, state, reader, tile);
   }
   // With 16-bit weights, the memory sets the pace up to 64 tokens.
   if constexpr (F::kIsNative || F::kIsPacked) {
@@ -103,7 +109,6 @@ MOEFUSE_INLINE void set_up(const LayerParams& params, BlockState& state) {
   if (threadIdx.x == 0) {
     state.logits.init(params);
     state.handover.init();
-    state.expansion.init();
     // The lane that asks for the boxes, and those that bring a scale for each half.
     state.ring.init_barriers(params, 1 + kHalves);
     state.board.init_barriers(params);
@@ -143,13 +148,14 @@ extern "C" __global__ void __launch_bounds__(kLayerThreads, 1)
   if (warp < kMathWarps) {
     grow_registers_to<kMathRegisters>();
     StageReader reader(params, state.ring);
-    compute_and_combine(params, state.board, [&]<typename F>(F, const Tile& tile) {
-      if constexpr (F::kHasOneHalf) {
-        compute_half<F>(params, state, reader, tile);
-      } else {
-        compute_tile<F>(params, state, reader, tile);
-      }
-    });
+    compute_and_combine(params, state.board,
+                        [&]<typename F>(F, const Tile& tile) MOEFUSE_INLINE_LAMBDA {
+                          if constexpr (F::kHasOneHalf) {
+                            compute_half<F>(params, state, reader, tile);
+                          } else {
+                            compute_tile<F>(params, state, reader, tile);
+                          }
+                        });
   } else {
     shrink_registers_to<kFeederRegisters>();
     if (warp == kSchedulerWarp) {

@@ -24,6 +24,7 @@ MOEFUSE_INLINE void add_scaled(Fragment<kColumns>& sums, Fragment<kColumns>& pro
 // the tensor cores. All else that a step needs is done while its own products run.
 MOEFUSE_INLINE void multiply_fp8(TokenRowSums& sums, StageReader& reader, int steps) {
   const int first_token = warpgroup_row();
+  const int token = opaque(sums.token(0));
   reader.wait();
 #pragma unroll 1
   for (; steps > 0; --steps) {
@@ -33,7 +34,7 @@ MOEFUSE_INLINE void multiply_fp8(TokenRowSums& sums, StageReader& reader, int st
     Fragment<kHalfRows> product;
 
     start_fp8_step(product, tokens, stage.current().weights[0]);
-    const float token_scales[2] = {stage.row_token_scale(0), stage.row_token_scale(1)};
+    const float token_scales[2] = {stage.token_scale(token), stage.token_scale(token + 8)};
     const float weight_scales[kHalves] = {stage.weight_scale(0), stage.weight_scale(1)};
     const auto add_half = [&](int half) {
       add_scaled(sums.halves[half], product,

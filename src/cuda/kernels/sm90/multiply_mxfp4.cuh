@@ -1,14 +1,13 @@
-// The main loops for MXFP4 weights and FP8 tokens. The weights become e5m2: in registers for few
-// tokens, and in the stage itself for many.
+// The main loop for MXFP4 weights and FP8 tokens. The weights become e5m2 in registers.
 //
 // Each row has a base, which its first step sets. A group's scale over that base goes into its
-// weights. As in multiply_fp8.cuh, a step's product starts from zero, and both loops add it as
-// fma(token scale, product, sum). finish_mxfp4.cuh then applies the bases, and adds the strays:
+// weights. As in multiply_fp8.cuh, a step's product starts from zero at every width, and is added
+// as fma(token scale, product, sum). finish_mxfp4.cuh then applies the bases, and adds the strays:
 // groups whose scale lies too far from their base, which count as zeros here.
 #pragma once
 
 #include "cuda/kernels/formats/four_bit_as_fp8.cuh"
-#include "cuda/kernels/sm90/multiply_fp8.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
 #include "cuda/kernels/tiles/scales.cuh"
 
 namespace moefuse::cuda {
@@ -19,16 +18,29 @@ struct HalfGroups {
   uint32_t scales[2];
 };
 
-// Reads the groups of a thread's four rows.
+// The same, as wgmma's register operands.
+struct HalfWeights {
+  template <int kTokens>
+  MOEFUSE_INLINE void start(Fragment<kTokens>& product, SharedOperand tokens) const {
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kProductsInRow; ++i)
+      wgmma_e5m2_a(product, operands[i], tokens.descriptor(i), i > 0);
+    commit_products();
+  }
+
+  RegisterOperand operands[kProductsInRow];
+};
+
+// Reads and decodes the groups of a thread's four rows.
 template <typename F>
 class RowLevels {
  public:
   MOEFUSE_INLINE RowLevels(const LayerParams& params, const Tile& tile, const StageReader& stage,
                            int steps_per_stage)
       : steps_per_stage_(steps_per_stage),
-        layout_(steps_per_stage),
-        first_codes_(
-            opaque(layout_.codes(fragment_row(0)) + lane_in_quad() * uint32_t{sizeof(Codes)})),
+        first_codes_(opaque(PackedRows<F>::codes(fragment_row(0)) +
+                            lane_in_quad() * uint32_t{sizeof(Codes)})),
         scales_(params, tile, {tile, true}, steps_per_stage) {
     scales_.prepare(0);
     stage.wait_without_wgmma();
@@ -53,17 +65,29 @@ class RowLevels {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       groups.scales[lower] = scales_.get_unchecked(stage, step_in_stage, 2 * half + lower);
-      groups.codes[lower] =
-          *reinterpret_cast<const Codes*>(first + layout_.codes(half * kHalfRows + 8 * lower));
+      groups.codes[lower] = *reinterpret_cast<const Codes*>(
+          first + PackedRows<F>::codes(half * kHalfRows + 8 * lower));
     }
     return groups;
   }
 
-  // A group of zeros is no stray, since padding often has scales of 0.
-  MOEFUSE_INLINE E5m2Decoder decoder_for(const HalfGroups& groups, int half, int lower) {
-    const E5m2Decoder decoder(add_byte(groups.scales[lower], lowest_, 2 * half + lower, -1));
-    lost_bits_ |= decoder.lost_bits(groups.codes[lower]);
-    return decoder;
+  MOEFUSE_INLINE HalfWeights decode(const HalfGroups& groups, int half) {
+    HalfWeights weights;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const E5m2Decoder decoder(add_byte(groups.scales[lower], lowest_, 2 * half + lower, -1));
+      // A group of zeros is no stray, since padding often has scales of 0.
+      lost_bits_ |= decoder.lost_bits(groups.codes[lower]);
+#pragma unroll
+      for (int i = 0; i < kProductsInRow; ++i) {
+        const uint2 bytes = decoder(groups.codes[lower].words[i]);
+        weights.operands[i].words[lower] = bytes.x;
+        weights.operands[i].words[2 + lower] = bytes.y;
+      }
+    }
+#pragma unroll
+    for (RegisterOperand& operand : weights.operands) operand.pin();
+    return weights;
   }
 
   MOEFUSE_INLINE bool has_strays() const { return (lost_bits_ & kMagnitudeBits) != 0; }
@@ -75,7 +99,6 @@ class RowLevels {
   static constexpr int kLevelOfLargest = 16;
 
   int steps_per_stage_;
-  PackedRows<F> layout_;
   uint32_t first_codes_;
   StagedScales<F> scales_;
   // A byte for each row.
@@ -83,147 +106,91 @@ class RowLevels {
   uint32_t lost_bits_ = 0;
 };
 
-// Tells the math warps that all have expanded their rows of a half.
-class Expansion {
+// One half's product with `kTokens` of a tile's tokens, and the scales that a thread needs for it.
+template <int kTokens>
+class PartProduct {
  public:
-  MOEFUSE_INLINE void init() {
-    for (Barrier& barrier : done_) barrier.init(kMathWarps);
+  MOEFUSE_INLINE void start(const HalfWeights& weights, const Stage& stage, int first_row) {
+    weights.start(product_, {stage.tokens, first_row});
   }
 
-  MOEFUSE_INLINE void finish(int half) {
-    fence_async_proxy();  // Those rows and the gathered tokens were ordinary writes.
-    done_[half].arrive_as_warp();
-  }
-
-  // `number` counts the steps that the block has expanded.
-  MOEFUSE_INLINE void wait(int half, uint32_t number) { done_[half].wait(number); }
-
- private:
-  Barrier done_[kHalves];
-};
-
-// Writes a thread's groups back to their stage as e5m2, over the codes of its warpgroup.
-class Expander {
- public:
-  MOEFUSE_INLINE Expander() : first_row_(warpgroup_row()) {
-    const uint32_t thread = opaque(thread_index());
-    const uint32_t row = thread / kWarpSize * kWarpRows + thread % 8;
-    place_ = opaque(row * SwizzledRows<8>::kRowBytes + (thread / 8 % 4 ^ thread % 8) * 16);
-  }
-
-  template <typename F>
-  MOEFUSE_INLINE void write(const Stage& stage, int half, const HalfGroups& groups,
-                            RowLevels<F>& levels) const {
-    sync_warpgroup(first_row_);  // It has read all its codes and scales.
-    const uint32_t place = shared_address(&stage) + place_;
+  MOEFUSE_INLINE void load_scales(const StageReader& stage, int step_in_stage, int part,
+                                  int first_octet = 0) {
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const E5m2Decoder decode = levels.decoder_for(groups, half, lower);
-#pragma unroll
-      for (int word = 0; word < 4; word += 2) {
-        const uint2 first = decode(groups.codes[lower].words[word]);
-        const uint2 second = decode(groups.codes[lower].words[word + 1]);
-        store_operand(
-            (place ^ 32 * word) + half * sizeof(stage.weights[0]) + lower * sizeof(SwizzledRows<8>),
-            {first.x, first.y, second.x, second.y});
-      }
+    for (int i = 2 * first_octet; i < kTokens / 4; ++i) {
+      scales_[i / 2][i % 2] =
+          stage.token_scale(part * kTokens + fragment_column(i / 2, i % 2), step_in_stage);
     }
   }
 
+  template <int kColumns>
+  MOEFUSE_INLINE void add_to(Fragment<kColumns>& sums, int part) {
+    wait_for_products();
+    product_.pin();
+    product_.for_each([&](float value, int lower, int octet, int odd) {
+      float& sum = sums.at(lower, part * kTokens / 8 + octet, odd);
+      sum = fmaf(scales_[octet][odd], value, sum);
+    });
+    sums.pin();
+  }
+
  private:
-  int first_row_;
-  // Of this lane's row in a `store_operand`.
-  uint32_t place_;
+  Fragment<kTokens> product_;
+  float scales_[kTokens / 8][2];
 };
 
-// While a half is multiplied, the warps expand that half of the next step. One warp's instructions
-// set the pace, so its loads come early and its fence late, where neither has to wait.
-template <typename F>
-MOEFUSE_INLINE void multiply_mxfp4(TokenRowSums& sums, RowLevels<F>& levels, StageReader& reader,
-                                   Expansion& expansion, int steps) {
-  const int first_token = warpgroup_row();
-  const Expander expander;
-  levels.prepare();
-#pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    expander.write(reader.current(), half, levels.read(reader.current(), 0, half), levels);
-    expansion.finish(half);
-  }
-#pragma unroll 1
-  for (; steps > 0; --steps) {
-    const StageReader stage = reader;
-    const uint32_t number = reader.count_expansion();
-    reader.advance();
-    levels.prepare();
-    if (steps > 1) reader.wait_without_wgmma();
-    // After the last step, what is read goes unused.
-    const Stage& next = steps > 1 ? reader.current() : stage.current();
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      const HalfGroups groups = levels.read(next, 0, half);
-      Fragment<kHalfRows> product;
-      expansion.wait(half, number);
-      start_fp8_step<Fp8Kind::kE5m2>(product, {stage.current().tokens, first_token},
-                                     stage.current().weights[half]);
-      if (steps > 1) expander.write(next, half, groups, levels);
-      const float scales[2] = {stage.row_token_scale(0), stage.row_token_scale(1)};
-      wait_for_products();
-      add_scaled(sums.halves[half], product, [&](int lower, int, int) { return scales[lower]; });
-      if (steps > 1) expansion.finish(half);
-    }
-    stage.release();
-  }
-}
-
-template <int kTokens, typename F>
-MOEFUSE_INLINE void start_half(Fragment<kTokens>& product, RowLevels<F>& levels, const Stage& stage,
-                               int step_in_stage, int half) {
-  const HalfGroups groups = levels.read(stage, step_in_stage, half);
-  const E5m2Decoder decoders[2] = {levels.decoder_for(groups, half, 0),
-                                   levels.decoder_for(groups, half, 1)};
-  RegisterOperand weights[kProductsInRow];
-#pragma unroll
-  for (int i = 0; i < kProductsInRow; ++i) {
-    const uint2 upper = decoders[0](groups.codes[0].words[i]);
-    const uint2 lower = decoders[1](groups.codes[1].words[i]);
-    weights[i] = {{upper.x, lower.x, upper.y, lower.y}};
-    weights[i].pin();
-  }
-  const SharedOperand tokens(stage.tokens, step_in_stage * kMaxNarrowTokens);
-  begin_products();
-#pragma unroll
-  for (int i = 0; i < kProductsInRow; ++i)
-    wgmma_e5m2_a(product, weights[i], tokens.descriptor(i), i > 0);
-  commit_products();
-}
-
-// The second half is decoded while the first is multiplied.
+// Each half is decoded while the other is multiplied. A branch parts each decoding from the start
+// of the product before it, or ptxas would mingle the two and finish starting it last.
 template <typename F, int kTokens>
 MOEFUSE_INLINE void multiply_mxfp4(WeightRowSums<kTokens>& sums, RowLevels<F>& levels,
-                                   StageReader& stage, Expansion& /*expansion*/, int steps) {
+                                   StageReader& reader, int steps) {
+  // A full tile has registers for the product of half its tokens.
+  constexpr int kParts = kTokens == kTileTokens ? 2 : 1;
+  constexpr int kPartTokens = kTokens / kParts;
   const int per_stage = levels.steps_per_stage();
+  levels.prepare();
+  HalfWeights first = levels.decode(levels.read(reader.current(), 0, 0), 0);
+  fence_async_proxy();  // The gathered tokens were ordinary writes, and wgmma reads them next.
 #pragma unroll 1
-  for (; steps > 0; steps -= per_stage, stage.advance(per_stage)) {
-    levels.prepare();
-    stage.wait();
-#pragma unroll 1
-    for (int i = 0; i < min(steps, per_stage); ++i) {
-      Fragment<kTokens> products[kHalves];
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half)
-        start_half(products[half], levels, stage.current(), i, half);
-      float scales[kTokens / 8][2];
-#pragma unroll
-      for (int j = 0; j < kTokens / 4; ++j)
-        scales[j / 2][j % 2] = stage.token_scale(sums.token(0, j / 2, j % 2), i);
-      wait_for_products();
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        add_scaled(sums.halves[half], products[half],
-                   [&](int, int octet, int odd) { return scales[octet][odd]; });
-      }
+  for (int next = 0; steps > 0; --steps) {
+    const StageReader stage = reader;
+    const int step = next;
+    next = sums.kIsNarrow && step + 1 < per_stage && steps > 1 ? step + 1 : 0;
+    const bool ends_stage = next == 0;
+    if (ends_stage) reader.advance(per_stage);
+    const auto first_row = [&](int part) { return (step + part) * kPartTokens; };
+    PartProduct<kPartTokens> product;
+
+    HalfGroups groups = levels.read(stage.current(), step, 1);
+    product.start(first, stage.current(), first_row(0));
+    if (ends_stage && steps > 1) reader.wait_without_wgmma();
+    const HalfWeights second = levels.decode(groups, 1);
+    product.load_scales(stage, step, 0);
+    product.add_to(sums.halves[0], 0);
+    if (ends_stage) levels.prepare();
+
+    if constexpr (kParts == 2) {
+      product.start(second, stage.current(), first_row(0));
+      fence_async_proxy();  // For the next stage's tokens.
+      product.add_to(sums.halves[1], 0);
+
+      product.start(first, stage.current(), first_row(1));
+      product.load_scales(stage, step, 1);
+      product.add_to(sums.halves[0], 1);
     }
-    stage.release();
+
+    // After the last step, what is read goes unused.
+    groups = levels.read(steps > 1 ? reader.current() : stage.current(), next, 0);
+    product.start(second, stage.current(), first_row(kParts - 1));
+    if (steps > 1) first = levels.decode(groups, 0);
+    if constexpr (kParts == 2) {
+      // The codes needed these scales' registers.
+      product.load_scales(stage, step, 1, kPartTokens / 16);
+    } else if (ends_stage) {
+      fence_async_proxy();  // For the next stage's tokens.
+    }
+    product.add_to(sums.halves[1], kParts - 1);
+    if (ends_stage) stage.release();
   }
 }
 

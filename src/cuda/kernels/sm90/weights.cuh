@@ -17,9 +17,7 @@ class HalfLoader {
   MOEFUSE_INLINE HalfLoader(const LayerParams& params, const Tile& tile, int half)
       : map_(F::matrix(params, tile, half).map),
         is_transposed_(F::layout(tile) != WeightLayout::kRows),
-        box_bytes_(F::kIsPacked ? PackedRows<F>(F::steps_per_stage(tile)).codes(kBoxRows)
-                                : F::kHalfBytes),
-        offset_(F::kHasOneHalf ? 0 : half * (kHalfRows / kBoxRows) * box_bytes_),
+        offset_(F::kHasOneHalf ? 0 : half * F::kHalfBytes),
         expert_(tile.expert),
         // Alternating gate and up rows are loaded as they lie, and parted in registers.
         first_row_(F::layout(tile) == WeightLayout::kPairedColumns
@@ -29,14 +27,7 @@ class HalfLoader {
   // `load` takes a box's offset in the stage, its map and its origin.
   template <typename Load>
   MOEFUSE_INLINE void for_each_box(int step, Load load) const {
-    if (!is_transposed_) {
-#pragma unroll
-      for (int box = 0; box < kHalfRows / kBoxRows; ++box) {
-        load(offset_ + box * box_bytes_, map_,
-             {step * F::kStepBytes, first_row_ + box * kBoxRows, expert_});
-      }
-      return;
-    }
+    if (!is_transposed_) return load(offset_, map_, {step * F::kStepBytes, first_row_, expert_});
 #pragma unroll
     for (int row = 0; row < kHalfRows; row += kColumnBoxSide) {
       load(offset_ + row * F::kStepBytes, map_,
@@ -45,12 +36,8 @@ class HalfLoader {
   }
 
  private:
-  static constexpr int kBoxRows = box_rows(F::kRows);
-
   const TensorMapBytes& map_;
   bool is_transposed_;
-  // From one box to the next.
-  uint32_t box_bytes_;
   uint32_t offset_;
   int expert_;
   int first_row_;
@@ -83,6 +70,21 @@ class StepScales {
   bool comes_later_;
 };
 
+// Where a row of 4-bit weights ends inside a line, the next row's first steps fetch that line, and
+// it must stay in L2 until the last step. Short rows get there soon enough, and wide tiles do not
+// wait for the memory.
+template <typename F>
+MOEFUSE_INLINE CachePolicy policy_for(const Tile& tile, int step, CachePolicy usual) {
+  constexpr int kLineSteps = kLineBytes / F::kStepBytes;
+  constexpr int kShortRowSteps = 8;
+  if (!is_for_nibbles(F::kRows) || tile.depth() % (kLineSteps * F::kStepDepth) == 0 ||
+      tile.depth() <= kShortRowSteps * F::kStepDepth || tile.tokens > kMaxSwappedTokens) {
+    return usual;
+  }
+  if (step < kLineSteps) return CachePolicy::lasting();
+  return step + 1 < F::steps(tile) ? usual : CachePolicy::streaming();
+}
+
 template <typename F>
 MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& ring, const Tile& tile,
                               int lane, Cursor& cursor) {
@@ -93,8 +95,7 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
   const StepScales<F> scales(params, tile, F::kHasOneHalf ? rank_in_cluster() : lane % kHalves);
   const bool copies_scales = stages_scales<F>(tile.tokens, tile.is_split);
   const ScaleCopier<F> copiers[kHalves] = {{params, tile, 0, lane}, {params, tile, 1, lane}};
-  const CachePolicy policy =
-      tile.streams_weights ? CachePolicy::streaming() : CachePolicy::normal();
+  const CachePolicy usual = tile.streams_weights ? CachePolicy::streaming() : CachePolicy::normal();
   const int steps = F::steps(tile);
   const int per_stage = F::steps_per_stage(tile);
   const int claiming_step = claiming_step_of<F>(tile, kClaimAhead);
@@ -109,6 +110,7 @@ MOEFUSE_INLINE void load_tile(const LayerParams& params, Board& board, Ring& rin
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
         const uint32_t halves = shared_address(&ring.stages[cursor.stage()].weights[i]);
+        const CachePolicy policy = policy_for<F>(tile, step + i, usual);
         const auto load = [&](uint32_t offset, const TensorMapBytes& map, BoxOrigin origin) {
           if (shares) return load_box_for_pair(halves + offset, map, origin, full, policy);
           load_box(halves + offset, map, origin, full, policy);

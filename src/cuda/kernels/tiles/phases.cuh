@@ -6,6 +6,9 @@
 #include "cuda/kernels/epilogue/intermediate.cuh"
 #include "cuda/kernels/queue/inputs.cuh"
 
+// The compiler would call a lambda that holds all the main loops, and ptxas then serialises wgmma.
+#define MOEFUSE_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace moefuse::cuda {
 
 // Into L2, so it does not matter which block will read them.
@@ -91,7 +94,7 @@ MOEFUSE_INLINE void compute_and_combine(const LayerParams& params, Board& board,
     if (kHasPeers && uniform(tile.phase == Phase::kFetch)) {
       fetch_rows(params, board, tile);
     } else {
-      with_format(tile, [&](auto format) { compute(format, tile); });
+      with_format(tile, [&](auto format) MOEFUSE_INLINE_LAMBDA { compute(format, tile); });
     }
     // Without uniform registers, it would be spilled during the main loop.
     if constexpr (!kIsHopper) number = tile.number;

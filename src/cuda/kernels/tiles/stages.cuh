@@ -6,9 +6,7 @@
 //   8-bit, packed              both halves      -                tokens
 //   4-bit                      both halves      tokens, part 0   tokens, part 1
 //   two steps at once          first step       second step      16 tokens of each step and part
-//   4-bit, with FP8 tokens     first half       second half      tokens
-//
-// In the last, each 64 rows of codes arrive at the start of the 8 KB that they will fill as FP8.
+//   4-bit, with FP8 tokens     both halves      their scales     tokens
 #pragma once
 
 #include "cuda/kernels/epilogue/sums.cuh"
@@ -67,21 +65,16 @@ class PackedRows {
   static constexpr uint32_t kScaleBytes = 2 * sizeof(uint4);
 
   MOEFUSE_INLINE explicit PackedRows(int steps_per_stage)
-      : has_room_to_grow_(is_fp8(F::kRows) && steps_per_stage == 1) {}
+      : end_of_scales_(is_fp8(F::kRows) && steps_per_stage == 1 ? sizeof(Stage::weights)
+                                                                : sizeof(Stage)) {}
 
-  MOEFUSE_INLINE uint32_t codes(uint32_t row) const {
-    return (has_room_to_grow_ ? row + row / kRun * kRun : row) * F::kStepBytes;
-  }
+  static MOEFUSE_INLINE uint32_t codes(uint32_t row) { return row * F::kStepBytes; }
   MOEFUSE_INLINE uint32_t scales(uint32_t row) const {
-    return has_room_to_grow_
-               ? (row / kRun * 2 + 1) * kRun * F::kStepBytes + row % kRun * kScaleBytes
-               : sizeof(Stage) - (kPanelRows - row) * kScaleBytes;
+    return end_of_scales_ - (kPanelRows - row) * kScaleBytes;
   }
 
  private:
-  static constexpr uint32_t kRun = box_rows(F::kRows);
-
-  bool has_room_to_grow_;
+  uint32_t end_of_scales_;
 };
 
 // A position in the ring of stages. Each role keeps its own, and they all take the same steps.
@@ -129,10 +122,7 @@ struct Ring {
 class StageReader {
  public:
   MOEFUSE_INLINE StageReader(const LayerParams& params, Ring& ring)
-      : ring_(&ring),
-        lane_(opaque(lane_index())),
-        row_(opaque(fragment_row(0))),
-        releases_(lane_ < cluster_blocks(params)) {}
+      : ring_(&ring), lane_(opaque(lane_index())), releases_(lane_ < cluster_blocks(params)) {}
 
   MOEFUSE_INLINE void wait_without_wgmma() const { ring_->wait_until_full(cursor_); }
 
@@ -151,7 +141,6 @@ class StageReader {
     return ring_
         ->token_scales[cursor_.scale_vector()][token][cursor_.scale_in_vector() + step_in_stage];
   }
-  MOEFUSE_INLINE float row_token_scale(int lower) const { return token_scale(row_ + 8 * lower); }
 
   // Tells each block that writes to this stage: lane r tells block r. The warp must have used all
   // that it loaded from the stage, since a box can overtake a load that is still under way.
@@ -163,15 +152,11 @@ class StageReader {
 
   MOEFUSE_INLINE void advance(int scales = 1) { cursor_.advance(scales); }
   MOEFUSE_INLINE void end_tile() { cursor_.end_tile(); }
-  // Numbers the stages that are expanded in place.
-  MOEFUSE_INLINE uint32_t count_expansion() { return expansions_++; }
 
  private:
   Ring* ring_;
   Cursor cursor_;
-  uint32_t expansions_ = 0;
   uint32_t lane_;
-  uint32_t row_;
   bool releases_;
 };
 
