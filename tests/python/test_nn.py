@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -293,6 +294,8 @@ def train_a_shard(rank, ranks, folder):
             assert error(shard.grad.full_tensor(), parameter.grad) < 1e-4
     finally:
         dist.destroy_process_group()
+    # Gloo's thread may still hold a tensor, and aborts if it frees that while Python shuts down.
+    os._exit(0)
 
 
 @pytest.mark.full
