@@ -88,7 +88,7 @@ MOEFUSE_INLINE void store_in_fp8(IntermediateGroup<F, TokenRowSums> group,
     const GroupPlace place = group.place(params, TokenRowSums::token(lower));
     if (exists && lane_in_quad() == 0) *place.scale = scale.from_fp8;
 
-    store_quad_in_fp8<F::kRows>(values, scale.to_fp8, place, exists);
+    store_quad_in_fp8(values, scale.to_fp8, place, exists);
   }
 }
 
@@ -96,6 +96,7 @@ MOEFUSE_INLINE void store_in_fp8(IntermediateGroup<F, TokenRowSums> group,
 template <typename F>
 MOEFUSE_INLINE void store(IntermediateGroup<F, TokenRowSums> group, const LayerParams& params,
                           Relay& /*relay*/) {
+  static_assert(!F::kIsPacked, "both stores keep the columns in their own order");
   if constexpr (is_fp8(F::kRows)) {
     store_in_fp8(group, params);
   } else {

@@ -66,7 +66,6 @@ MOEFUSE_INLINE void store_fp8_group(const Values& values, GroupPlace place, bool
 }
 
 // For a quad that holds a group as the tensor cores leave it: a pair of each octet in each lane.
-template <RowForm kForm>
 MOEFUSE_INLINE void store_quad_in_fp8(const float (&values)[kGroupValues / 4], float to_fp8,
                                       GroupPlace place, bool exists) {
 #pragma unroll
@@ -75,8 +74,8 @@ MOEFUSE_INLINE void store_quad_in_fp8(const float (&values)[kGroupValues / 4], f
     uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float* first = values + 16 * part + (is_for_nibbles(kForm) ? 2 : 4) * i;
-      const float* second = first + (is_for_nibbles(kForm) ? 8 : 2);
+      const float* first = values + 16 * part + 4 * i;
+      const float* second = first + 2;
       words[i] = narrow_to_fp8(first[0] * to_fp8, first[1] * to_fp8, second[0] * to_fp8,
                                second[1] * to_fp8);
     }
@@ -85,13 +84,7 @@ MOEFUSE_INLINE void store_quad_in_fp8(const float (&values)[kGroupValues / 4], f
         __byte_perm(words[0], words[1], 0x5410), __byte_perm(words[2], words[3], 0x5410),
         __byte_perm(words[0], words[1], 0x7632), __byte_perm(words[2], words[3], 0x7632)};
     if (!exists) continue;
-    if constexpr (is_for_nibbles(kForm)) {
-      auto* const halves = reinterpret_cast<uint2*>(place.vectors + 2 * lane_in_quad()) + part;
-      halves[0] = {octets.x, octets.z};
-      halves[2] = {octets.y, octets.w};
-    } else {
-      place.vectors[4 * part + lane_in_quad()] = octets;
-    }
+    place.vectors[4 * part + lane_in_quad()] = octets;
   }
 }
 
