@@ -7,13 +7,14 @@ import argparse
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
 import moefuse
-from contenders import moefuse_layer, routing_of
+from contenders import moefuse_experts, moefuse_layer, routing_of
 from timing import graph_us
 from workload import Workload, parse_shape
 
@@ -22,11 +23,7 @@ EAGER_CALLS = 10
 
 def spread_layer(work: Workload, max_tokens: int | None) -> moefuse.Layer:
     own = moefuse.experts_of(dist.group.WORLD, work.shape.experts)
-    gate_up, gate_up_scale, down, down_scale = (
-        None if tensor is None else tensor[own.start : own.stop]
-        for tensor in (*work.gate_up, *work.down)
-    )
-    experts = moefuse.Experts(gate_up, down, gate_up_scale=gate_up_scale, down_scale=down_scale)
+    experts = moefuse_experts(replace(work, gate_up=work.gate_up.of(own), down=work.down.of(own)))
     return moefuse.Layer(
         work.router, routing_of(work), experts, group=dist.group.WORLD, max_tokens=max_tokens
     )

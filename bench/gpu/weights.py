@@ -27,6 +27,12 @@ class Projection(NamedTuple):
     zero_points: Tensor | None = None
     global_scales: Tensor | None = None
 
+    def of(self, experts: range) -> "Projection":
+        part = slice(experts.start, experts.stop)
+        return self._replace(
+            **{name: tensor[part] for name, tensor in self._asdict().items() if tensor is not None}
+        )
+
     def values(self, expert: int) -> Tensor:
         codes = self.codes[expert]
         if self.scales is None:
