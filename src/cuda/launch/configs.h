@@ -42,6 +42,7 @@ KernelConfig kernel_config(const LayerParts& parts, CallKind call);
 
 Program layer_program(const KernelConfig& config, const Target& target);
 Program route_program(const RouterConfig& config, const Target& target);
+Program route_logits_program(const RoutingConfig& routing, DType logits, const Target& target);
 // One serves every shape, dtype and activation.
 Program ops_program(const Target& target);
 

@@ -48,17 +48,19 @@ std::string braced(const Fields&... fields) {
   return fmt::format("{{{}}}", fmt::join({literal(fields)...}, ", "));
 }
 
-std::string preamble(const RouterConfig& config, const Target& target, std::string_view more = "") {
-  const RoutingConfig& routing = config.routing;
+std::string preamble(const RoutingConfig& routing, std::string_view more) {
   return fmt::format(
       "#include \"cuda/kernels/params/config.h\"\n"
       "namespace moefuse::cuda {{\n"
-      "constexpr int kSharedBytes = {};\n"
-      "constexpr InputConfig kInput = {};\n"
       "constexpr RoutingConfig kRouting = {};\n{}}}\n",
-      target.shared_bytes, literal(config.input),
       braced(static_cast<const Routing&>(routing), routing.logits, routing.has_selection_bias),
       more);
+}
+
+std::string preamble(const RouterConfig& config, const Target& target, std::string_view more) {
+  return preamble(config.routing, fmt::format("constexpr int kSharedBytes = {};\n"
+                                              "constexpr InputConfig kInput = {};\n{}",
+                                              target.shared_bytes, literal(config.input), more));
 }
 
 std::string include(std::string_view folder, std::string_view file) {
@@ -84,6 +86,12 @@ Program route_program(const RouterConfig& config, const Target& target) {
   if (config.input.has_router()) source += include(target.generation(), "router_kernel.cuh");
   return {"route", "logits and top-k, for when the router runs alone",
           source + include("ops", "route.cuh"), target.architecture()};
+}
+
+Program route_logits_program(const RoutingConfig& routing, DType logits, const Target& target) {
+  const std::string more = fmt::format("constexpr DType kLogitsType = {};\n", literal(logits));
+  return {"route_logits", "top-k of the caller's logits",
+          preamble(routing, more) + include("ops", "route_logits.cuh"), target.architecture()};
 }
 
 Program ops_program(const Target& target) {

@@ -13,6 +13,8 @@
 namespace moefuse::cuda {
 namespace {
 
+constexpr int kMaxLaunchTokens = 1 << 30;
+
 LaunchShape warp_for_each(int tokens) {
   return {static_cast<unsigned>(ceil_div(tokens, kRouteWarps)), kRouteWarps * kWarpSize};
 }
@@ -41,7 +43,7 @@ struct RouterKernels {
   // For the tokens of `x`. With a router weight, `own_logits` has room for those of a chunk.
   void route(const Router& router, const Tensor& x, const Choice& record, Stream stream,
              const Extras& extras, void* own_logits = nullptr) const {
-    const int most = router.weight ? kMaxChunkTokens : 1 << 30;
+    const int most = router.weight ? kMaxChunkTokens : kMaxLaunchTokens;
     for_each_launch(constant_params(router), x, most, [&](Launch&& launch) {
       LayerParams& params = launch.params;
       params.workspace.logits = static_cast<float*>(own_logits);
@@ -107,15 +109,23 @@ std::unique_ptr<detail::RouterRunner> make_runner(Router router, int device) {
 
 void route(const Tensor& logits, const Routing& routing,
            const std::optional<Tensor>& selection_bias, const Choice& choice, Stream stream) {
-  static Memo<std::tuple<int, Target, Routing, bool>, RouterKernels> kernels;
+  static Memo<std::tuple<int, Target, Routing, DType, bool>, Kernel> kernels;
   const int device = logits.device.index;
   const Target target = target_of(device);
   const Router router({.routing = routing, .selection_bias = selection_bias});
   const auto make = [&] {
-    return RouterKernels(device, target, router, {DType::kBF16, DType::kBF16, 0, true});
+    const RoutingConfig config = {routing, Logits::kGiven, selection_bias.has_value()};
+    const Binary binary = compile(route_logits_program(config, logits.dtype, target));
+    return Kernel(device, binary.cubin, "moefuse_route_logits", 0, target.is_hopper());
   };
-  kernels.get({device, target, routing, selection_bias.has_value()}, make)
-      .route(router, logits, choice, stream, {.logits = logits});
+  const Kernel& kernel =
+      kernels.get({device, target, routing, logits.dtype, selection_bias.has_value()}, make);
+  for_each_launch(constant_params(router), logits, kMaxLaunchTokens, [&](Launch&& launch) {
+    launch.add_router(router, logits, {.logits = logits});
+    launch.add_record(choice);
+    const RouteParams params = {launch.params.source, launch.params.tokens};
+    kernel.launch(warp_for_each(params.tokens), &params, stream);
+  });
 }
 
 }  // namespace moefuse::cuda

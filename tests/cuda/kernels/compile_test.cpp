@@ -153,6 +153,15 @@ TEST(OtherArchitectures, CompileWithoutSpills) {
   expect_clean_builds_on({"sm_80", "sm_120"}, checkpoint::preset_shapes("qwen3-30b"));
 }
 
+TEST(RouteKernel, CompilesForEachTypeOfLogitsWithoutSpills) {
+  if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
+  const Routing routing = checkpoint::preset_shapes("deepseek-v3").routing;
+  const RoutingConfig config = {routing, Logits::kGiven, true};
+  expect_clean_build({route_logits_program(config, DType::kF32, kHopper),
+                      route_logits_program(config, DType::kBF16, target_named("sm_80", "")),
+                      route_logits_program(config, DType::kF16, target_named("sm_120", ""))});
+}
+
 TEST(FullOtherArchitectures, CompileWithoutSpills) {
   if (const auto reason = why_skip_nvrtc()) GTEST_SKIP() << *reason;
   expect_clean_builds_on(kOtherArchitectures, checkpoint::preset_shapes("qwen3-30b"));

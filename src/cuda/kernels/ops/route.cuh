@@ -1,4 +1,4 @@
-// The choice of experts alone, and the shared expert's weight: one warp for each token.
+// A router's choice of experts, and the shared expert's weight: one warp for each token.
 #pragma once
 
 #include "cuda/kernels/ptx/sync.cuh"
