@@ -46,6 +46,10 @@ COMPILED = {"cudagraph_capture_sizes": [1, 8]}
 UNCOMPILED = {**COMPILED, "mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 # The mean difference from stock in a log-probability. Other experts make it ten times as much.
 CLOSE = 0.05
+# By default vLLM rounds FP8 scales up to powers of two. Its errors are then others than moefuse's,
+# so only FP32 can judge between the two.
+EXACT_SCALES = {"VLLM_USE_DEEP_GEMM_E8M0": "0"}
+STOCK = {"MOEFUSE_ENABLE": "0"}
 
 
 def serve(model, folder):
@@ -97,8 +101,10 @@ def runs(tmp_path_factory):
 
         for name, folder in folders.items():
             capture = {"enable_return_routed_experts": True}
-            start(name, folder, [["erase"]], graphs=COMPILED, **capture)
-            start(f"stock_{name}", folder, environment={"MOEFUSE_ENABLE": "0"}, **capture)
+            start(name, folder, [["erase"]], EXACT_SCALES, COMPILED, **capture)
+            start(f"stock_{name}", folder, environment=STOCK | EXACT_SCALES, **capture)
+        start("default_deepseek", folders["deepseek"])
+        start("stock_default_deepseek", folders["deepseek"], environment=STOCK)
         invariant = {"VLLM_BATCH_INVARIANT": "1"}
         start("invariant", first, [["alone"]], invariant, attention_backend="FLASH_ATTN")
         steps = [["sleep"], ["reload", second], ["sleep", 2, first]]
@@ -165,10 +171,11 @@ def test_log_probabilities_agree_with_stock(runs, name):
     assert new.mean() < CLOSE
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "default_deepseek"])
 def test_log_probabilities_are_as_close_to_fp32_as_stocks(runs, tmp_path, name):
+    model, _ = MODELS[name.removeprefix("default_")]
     reference = AutoModelForCausalLM.from_pretrained(
-        MODELS[name][0].save_exact(tmp_path / name), dtype=torch.float32
+        model.save_exact(tmp_path / name), dtype=torch.float32
     )
     ours, stock = (error(reference, runs[run].result()[0][0]) for run in (name, f"stock_{name}"))
     print(f"{name}: {ours:.4f} from FP32, and stock {stock:.4f}")
