@@ -1,5 +1,5 @@
-// The compile-time parameters. Ahead of its kernel's header, a program defines `kRouting`,
-// `kInput`, the target's `kSharedBytes` and, for a layer, `kExperts`.
+// The compile-time parameters. Ahead of its kernel's header, a program defines `kRouting`. A
+// router's also defines `kInput` and the target's `kSharedBytes`, and a layer's `kExperts` too.
 #pragma once
 
 #include "cuda/kernels/params/basics.h"
